@@ -7,16 +7,15 @@
 --            | {damaged} | {turn_lost} | {stale, epoch, id of the last event}
 --            | {conflict, records} | {late}
 local call = require 'call'
-local feed = require 'feed'
 local guard = require 'guard'
 local head = require 'head'
-local intent = require 'intent'
 local keys = require 'keys'
 local retention = require 'retention'
-local state = require 'state'
 local transcript = require 'transcript'
 
-local write_id, intent_id, changes = call.text(), call.text(), state.read_changes()
+-- Most events change no state, so what only a change needs is required where it is used.
+local write_id, intent_id = call.text(), call.text()
+local changes = call.list(function() return require('state').read_change() end)
 local member, turn_token, epoch, last = call.text(), call.text(), call.text(), call.text()
 local events = call.list(transcript.read_event)
 
@@ -40,8 +39,11 @@ if guard.lost_turn(turn_token) then return { 'turn_lost' } end
 if epoch ~= session.epoch or last ~= session.last then
   return { 'stale', session.epoch, session.last }
 end
-local conflict, overwritten = state.check(changes)
-refusal = conflict or intent.refusal(intent_id)
+local overwritten = '[]'
+if #changes > 0 then
+  refusal, overwritten = require('state').check(changes)
+end
+refusal = refusal or (intent_id ~= '' and require('intent').refusal(intent_id))
 if refusal then return refusal end
 
 call.record_layout()
@@ -50,9 +52,9 @@ for i, event in ipairs(events) do
   local report = i == 1 and overwritten ~= '[]' and ' ' .. overwritten or ''
   redis.call('HSET', keys.digests, event.digest, session.last .. report)
 end
-state.apply(changes, write_id)
+if #changes > 0 then require('state').apply(changes, write_id) end
 session.imported = '0'
 retention.save(session, member)
-intent.commit(intent_id)
-feed.publish()
+if intent_id ~= '' then require('intent').commit(intent_id) end
+if #changes > 0 then require('feed').publish() end
 return { 'ok', overwritten }

@@ -10,6 +10,7 @@ local guard = require 'guard'
 local head = require 'head'
 local intent = require 'intent'
 local keys = require 'keys'
+local receipt = require 'receipt'
 local retention = require 'retention'
 local state = require 'state'
 
@@ -22,7 +23,7 @@ end
 
 local refusal = guard.refusal()
 if refusal then return refusal end
-if guard.is_resend() then return with_shared_state('duplicate') end
+if receipt.is_resend() then return with_shared_state('duplicate') end
 if guard.lost_turn(turn_token) then return { 'turn_lost' } end
 if redis.call('EXISTS', keys.head) == 1 then return { 'exists' } end
 refusal = state.check(changes) or intent.refusal(intent_id)
@@ -33,6 +34,6 @@ retention.clear_session() -- eviction may have left parts of an earlier session 
 state.apply(changes, write_id)
 retention.save(head.new(write_id, time), member)
 intent.commit(intent_id)
-guard.leave_receipt()
+receipt.leave()
 feed.publish()
 return with_shared_state('ok')

@@ -4,8 +4,10 @@
 -- Arguments: write id, index member, turn token, notice
 -- Replies:   {ok} | {duplicate} | {turn_lost}
 local call = require 'call'
+local expiry = require 'expiry'
 local feed = require 'feed'
 local guard = require 'guard'
+local receipt = require 'receipt'
 local retention = require 'retention'
 
 local write_id, member, turn_token, notice = call.text(), call.text(), call.text(), call.text()
@@ -13,16 +15,16 @@ local write_id, member, turn_token, notice = call.text(), call.text(), call.text
 local refusal = guard.refusal()
 if refusal then return refusal end
 -- By now the id may belong to a new session.
-if guard.is_resend() then return { 'duplicate' } end
+if receipt.is_resend() then return { 'duplicate' } end
 if guard.lost_turn(turn_token) then return { 'turn_lost' } end
 
 if retention.clear_session() then
   feed.record({ scope = 'session', notice = notice, overwritten = '[]' }, write_id)
 end
-retention.unlist(member)
+expiry.unlist(member)
 if call.settings.user_ttl > 0 then
   retention.keep_user_state()
 end
-guard.leave_receipt()
+receipt.leave()
 feed.publish()
 return { 'ok' }

@@ -5,25 +5,26 @@
 -- Arguments: write id, notice
 -- Replies:   {ok} | {duplicate} | {more, index members}
 local call = require 'call'
+local expiry = require 'expiry'
 local feed = require 'feed'
 local guard = require 'guard'
 local keys = require 'keys'
-local retention = require 'retention'
+local receipt = require 'receipt'
 
 local write_id, notice = call.text(), call.text()
 
 local refusal = guard.refusal()
 if refusal then return refusal end
-if guard.is_resend() then return { 'duplicate' } end
+if receipt.is_resend() then return { 'duplicate' } end
 
 -- The partition may list expired sessions that the user's own index has forgotten.
 local members = redis.call('ZRANGE', keys.user_by_time, 0, 99)
-if #members > 0 or retention.sweep_partition(1000) then
+if #members > 0 or expiry.sweep_partition(1000) then
   return { 'more', members }
 end
 
 redis.call('UNLINK', keys.user_state, keys.user_by_expiry)
 feed.record({ scope = 'user', notice = notice, overwritten = '[]' }, write_id, true)
-guard.leave_receipt()
+receipt.leave()
 feed.publish()
 return { 'ok' }

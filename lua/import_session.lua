@@ -9,6 +9,7 @@ local feed = require 'feed'
 local guard = require 'guard'
 local head = require 'head'
 local keys = require 'keys'
+local receipt = require 'receipt'
 local retention = require 'retention'
 local state = require 'state'
 local transcript = require 'transcript'
@@ -21,7 +22,7 @@ session.count, session.largest = call.number(), call.number()
 
 local refusal = guard.refusal()
 if refusal then return refusal end
-if guard.is_resend() then return { 'duplicate' } end
+if receipt.is_resend() then return { 'duplicate' } end
 local found = redis.call('HMGET', keys.head, 'epoch', 'imported')
 if (found[1] or '') ~= epoch or found[2] == '0' then
   redis.call('UNLINK', staged_events, staged_digests)
@@ -45,6 +46,6 @@ call.record_layout()
 state.check(changes)
 state.apply(changes, write_id)
 retention.save(session, member)
-guard.leave_receipt()
+receipt.leave()
 feed.publish()
 return { 'ok' }

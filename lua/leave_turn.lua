@@ -6,13 +6,14 @@
 local call = require 'call'
 local guard = require 'guard'
 local keys = require 'keys'
+local receipt = require 'receipt'
 
 local token = call.text()
 
-if guard.is_resend() then return { 'duplicate' } end
+if receipt.is_resend() then return { 'duplicate' } end
 redis.call('ZREM', keys.turn_queue, token)
 redis.call('HDEL', keys.turn, token)
 if guard.lost_turn(token) then return { 'lost' } end
 redis.call('HDEL', keys.turn, 'holder', 'until')
-guard.leave_receipt()
+receipt.leave()
 return { 'ok' }

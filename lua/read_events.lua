@@ -6,7 +6,7 @@
 local call = require 'call'
 local head = require 'head'
 local keys = require 'keys'
-local transcript = require 'transcript'
+local slices = require 'slices'
 
 local first, last = call.number(), call.number()
 
@@ -14,4 +14,4 @@ local refusal = call.disagreement()
 if refusal then return refusal end
 local session, problem = head.open(keys)
 if not session then return { problem } end
-return { 'ok', transcript.slice(keys.events, session, first, last) }
+return { 'ok', slices.read(keys.events, session, first, last) }

@@ -9,7 +9,7 @@
 local call = require 'call'
 local head = require 'head'
 local keys = require 'keys'
-local transcript = require 'transcript'
+local slices = require 'slices'
 
 local recent, since = call.number(), call.number()
 local cached_first, cached_last = call.number(), call.text()
@@ -21,7 +21,7 @@ if not session then return { problem } end
 
 local first = 1
 if since then
-  first = transcript.first_since(keys.events, session, since)
+  first = slices.first_since(keys.events, session, since)
 elseif recent >= 0 then
   first = math.max(1, session.count - recent + 1)
 end
@@ -32,12 +32,12 @@ if cached_last ~= '' then
   if cached_count >= session.count and cached_last ~= session.last then
     cache = 'invalid'
   elseif cached_first <= first and first <= cached_count + 1 then
-    slice = transcript.slice(keys.events, session, cached_count + 1, session.count)
+    slice = slices.read(keys.events, session, cached_count + 1, session.count)
     cache = (cached_last == session.last or slice[1] == cached_write) and 'valid' or 'invalid'
   end
 end
 if cache ~= 'valid' then
-  slice = transcript.slice(keys.events, session, first, session.count)
+  slice = slices.read(keys.events, session, first, session.count)
 end
 
 return {

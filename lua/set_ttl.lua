@@ -7,17 +7,18 @@ local call = require 'call'
 local guard = require 'guard'
 local head = require 'head'
 local keys = require 'keys'
+local receipt = require 'receipt'
 local retention = require 'retention'
 
 local member, ttl = call.text(), call.text()
 
 local refusal = guard.refusal()
 if refusal then return refusal end
-if guard.is_resend() then return { 'duplicate' } end
+if receipt.is_resend() then return { 'duplicate' } end
 local session, problem = head.open(keys)
 if not session then return { problem } end
 
 session.ttl, session.imported = ttl, '0'
 retention.save(session, member)
-guard.leave_receipt()
+receipt.leave()
 return { 'ok' }

@@ -10,6 +10,7 @@ local guard = require 'guard'
 local head = require 'head'
 local intent = require 'intent'
 local keys = require 'keys'
+local receipt = require 'receipt'
 local retention = require 'retention'
 local state = require 'state'
 
@@ -18,7 +19,7 @@ local member = call.text()
 
 local refusal = guard.refusal()
 if refusal then return refusal end
-if guard.is_resend() then return { 'duplicate' } end
+if receipt.is_resend() then return { 'duplicate' } end
 local session, problem
 if keys.head then
   session, problem = head.open(keys)
@@ -38,6 +39,6 @@ elseif keys.user_state then
   retention.keep_user_state()
 end
 intent.commit(intent_id)
-guard.leave_receipt()
+receipt.leave()
 feed.publish()
 return { 'ok' }

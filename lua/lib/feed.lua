@@ -9,27 +9,39 @@ local FEED_BYTES = 8 * 1048576
 local POINTERS_PER_ENTRY = 100
 
 local settings = call.settings
-local messages = {}
+local OLDEST_KEPT = call.digits(math.max(0, call.now - settings.feed_ttl))
+local messages, tails = {}, {}
 
-local function tail(key)
-  return redis.call('XREVRANGE', key, '+', '-', 'COUNT', 1)[1]
+-- Where a feed ends. It is read once, however many entries this script adds.
+local function tail_of(key)
+  if not tails[key] then
+    local tail = { moment = call.now, number = 0, mark = '-', offset = 0 }
+    local last = redis.call('XREVRANGE', key, '+', '-', 'COUNT', '1')[1]
+    if last then
+      local id, fields = last[1], last[2]
+      local moment, number = string.match(id, '(%d+)-(%d+)')
+      if tonumber(moment) >= call.now then
+        tail.moment, tail.number = tonumber(moment), tonumber(number) + 1
+      end
+      tail.mark = id .. '/' .. fields[2]
+      tail.offset = fields[5] == 'offset' and tonumber(fields[6]) + #fields[8] + #fields[10]
+    end
+    tails[key] = tail
+  end
+  return tails[key]
 end
 
--- Returns the new entry's mark and the one before it.
-local function add(key, last, length, write_id, ...)
-  local moment, number, previous = call.now, 0, '-'
-  if last then
-    previous = last[1] .. '/' .. last[2][2]
-    local last_moment, last_number = string.match(last[1], '(%d+)-(%d+)')
-    if tonumber(last_moment) >= moment then
-      moment, number = tonumber(last_moment), tonumber(last_number) + 1
-    end
-  end
-  local id = call.digits(moment) .. '-' .. call.digits(number)
+-- Returns the new entry's id, its mark and the mark before it.
+local function add(key, length, write_id, ...)
+  local tail = tail_of(key)
+  local id, previous = string.format('%.0f-%d', tail.moment, tail.number), tail.mark
   redis.call('XADD', key, 'MAXLEN', length, id, 'write', write_id, 'previous', previous, ...)
-  redis.call('XTRIM', key, 'MINID', call.digits(math.max(0, call.now - settings.feed_ttl)))
-  redis.call('PEXPIREAT', key, moment + settings.feed_ttl)
-  return id .. '/' .. write_id, previous
+  if not tail.renewed then
+    redis.call('XTRIM', key, 'MINID', OLDEST_KEPT)
+    redis.call('PEXPIREAT', key, tail.moment + settings.feed_ttl)
+  end
+  tail.number, tail.mark, tail.renewed = tail.number + 1, id .. '/' .. write_id, true
+  return id, tail.mark, previous
 end
 
 -- An entry's offset counts the bytes of all that came before it.
@@ -45,28 +57,28 @@ local function trim_to_bytes(key, total)
 end
 
 local function announce(key, mark, previous, source, change)
-  local header = table.concat({ mark, previous, source, change.overwritten }, ' ')
-  messages[#messages + 1] = { key .. settings.channel_suffix, header .. '\n' .. change.notice }
+  messages[#messages + 1] = {
+    key .. settings.channel_suffix,
+    mark .. ' ' .. previous .. ' ' .. source .. ' ' .. change.overwritten .. '\n' .. change.notice,
+  }
 end
 
 -- `change` has a scope, a notice, and the keys that it overwrote as JSON. With `alone`, the
 -- feed's earlier entries are erased.
 function feed.record(change, write_id, alone)
   local key = change.scope == 'app' and keys.app_feed or keys.user_feed
-  local source = string.match(key, ':(%w+)$')
-  local last = tail(key)
-  local offset = last and tonumber(last[2][6]) + #last[2][8] + #last[2][10] or 0
+  local source, tail = string.match(key, '.*:(.*)'), tail_of(key)
   if alone then
     redis.call('UNLINK', key)
   end
-  local mark, previous = add(key, last, settings.feed_length, write_id,
-    'offset', call.digits(offset), 'overwritten', change.overwritten, 'change', change.notice)
-  trim_to_bytes(key, offset + #change.overwritten + #change.notice)
+  local id, mark, previous = add(key, settings.feed_length, write_id,
+    'offset', call.digits(tail.offset), 'overwritten', change.overwritten, 'change', change.notice)
+  tail.offset = tail.offset + #change.overwritten + #change.notice
+  trim_to_bytes(key, tail.offset)
   announce(key, mark, previous, source, change)
   if change.scope ~= 'app' then
-    local pointer, before = add(keys.pointers, tail(keys.pointers),
-      settings.feed_length * POINTERS_PER_ENTRY,
-      write_id, 'source', source, 'entry', string.match(mark, '^[^/]+'))
+    local _, pointer, before = add(keys.pointers, settings.feed_length * POINTERS_PER_ENTRY,
+      write_id, 'source', source, 'entry', id)
     announce(keys.pointers, pointer, before, source, change)
   end
 end

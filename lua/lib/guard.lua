@@ -45,20 +45,6 @@ function guard.refusal(changes)
     or (not (changes and #changes == 0) and wrong_state_type())
 end
 
-function guard.leave_receipt()
-  redis.call('SET', keys.receipt, '1', 'PX', call.settings.receipt_ttl)
-end
-
--- Whether this write was applied before. If so the receipt is written again, so that a WAIT
--- behind the resend covers the first attempt.
-function guard.is_resend()
-  if redis.call('EXISTS', keys.receipt) == 0 then
-    return false
-  end
-  guard.leave_receipt()
-  return true
-end
-
 -- Whether the caller writes inside a turn that is no longer its own.
 function guard.lost_turn(token)
   return token ~= '' and redis.call('HGET', keys.turn, 'holder') ~= token

@@ -49,7 +49,7 @@ function head.write(parts, session, expires)
   redis.call('HSET', parts.head,
     'epoch', session.epoch, 'last', session.last, 'time', session.time, 'newest', session.newest,
     'largest', session.largest, 'hashes', redis.call('EXISTS', parts.session_state, parts.digests),
-    'ttl', session.ttl, 'expires', expires or 0, 'imported', session.imported)
+    'ttl', session.ttl, 'expires', expires or '0', 'imported', session.imported)
 end
 
 return head

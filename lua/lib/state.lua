@@ -20,7 +20,7 @@ local function read_assignment()
   return { key = call.text(), check = call.text(), version = call.text(), record = call.text() }
 end
 
-local function read_change()
+function state.read_change()
   return {
     scope = call.text(),
     notice = call.text(),
@@ -30,7 +30,7 @@ local function read_change()
 end
 
 function state.read_changes()
-  return call.list(read_change)
+  return call.list(state.read_change)
 end
 
 local function as_json(names)
