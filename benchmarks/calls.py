@@ -15,6 +15,7 @@ from workload import APP, history, turn_events, words
 
 from redis_sessions import RedisSessionService
 from redis_sessions._codec.sealing import Sealer
+from redis_sessions._store.lines import SocketLine
 
 
 async def bare_round_trip(url: str) -> Sampler:
@@ -62,21 +63,21 @@ async def delivery_time(url: str, rounds: int) -> dict[str, Samples]:
     writer, reader = RedisSessionService(url), RedisSessionService(url)
     session = await writer.create_session(app_name=APP, user_id="heard")
     client = redis.asyncio.Redis.from_url(url)
-    send, sent = AbstractConnection.send_packed_command, []
 
-    def note_and_send(*args, **options):
-        sent.append(time.perf_counter())
-        return send(*args, **options)
+    async def until(arrival, sending, sender: type, method: str) -> float:
+        send, sent = getattr(sender, method), []
 
-    async def until(arrival, sending) -> float:
+        def note_and_send(*args, **options):
+            sent.append(time.perf_counter())
+            return send(*args, **options)
+
         async def arrive() -> float:
             await arrival
             return time.perf_counter()
 
         arriving = asyncio.create_task(arrive())
         await asyncio.sleep(0)
-        sent.clear()
-        with mock.patch.object(AbstractConnection, "send_packed_command", note_and_send):
+        with mock.patch.object(sender, method, note_and_send):
             await sending
             return await arriving - sent[0]
 
@@ -87,10 +88,12 @@ async def delivery_time(url: str, rounds: int) -> dict[str, Samples]:
         async def ours() -> float:
             event = turn_events()[2]
             del event.actions.state_delta["current_order"]
-            return await until(anext(changes), writer.append_event(session, event))
+            sending = writer.append_event(session, event)
+            return await until(anext(changes), sending, SocketLine, "exchange")
 
         async def publish() -> float:
-            return await until(bare.get_message(timeout=None), client.publish("bare", words(30)))
+            arrival, sending = bare.get_message(timeout=None), client.publish("bare", words(30))
+            return await until(arrival, sending, AbstractConnection, "send_packed_command")
 
         return await interleave({"ours": ours, "bare": publish}, rounds)
 

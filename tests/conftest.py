@@ -10,7 +10,7 @@ from support import servers
 from support.backend import Backend
 from support.wire import Wire
 
-from redis_sessions._store import endpoint, link
+from redis_sessions._store import endpoint
 
 settings.register_profile(
     "seeded",
@@ -117,6 +117,6 @@ def service(backend):
 @pytest.fixture
 def wire(monkeypatch):
     wire = Wire()
-    monkeypatch.setattr(link, "exchange", wire.exchange)
+    wire.install(monkeypatch.setattr)
     yield wire
     assert wire.all_fired, "a planned fault never happened"

@@ -12,7 +12,6 @@ from support.helpers import SESSION, USER, in_processes, write
 from support.wire import Wire
 
 from redis_sessions import RedisSessionService
-from redis_sessions._store import link
 
 
 async def observe(_, url):
@@ -21,7 +20,7 @@ async def observe(_, url):
     trace.set_tracer_provider(tracing)
     metrics.set_meter_provider(MeterProvider([reader]))
     wire = Wire()
-    link.exchange = wire.exchange
+    wire.install()
     service = RedisSessionService(url, conflicts={"user:n": "add"})
 
     def fail(value):

@@ -38,7 +38,7 @@ SCHEMES: Mapping[str, tuple[Kind, type[AbstractConnection]]] = {
 
 _LOGIN = {"username", "password", "db", "credential_provider"}
 _GENERAL = {
-    *("username", "password", "db", "protocol", "client_name", "health_check_interval"),
+    *("username", "password", "db", "protocol", "client_name"),
     *("socket_timeout", "socket_connect_timeout", "socket_read_size"),
 }
 _TCP = {"socket_keepalive"}
@@ -51,7 +51,7 @@ _SENTINEL = {"sentinel_username", "sentinel_password"}
 # Valid for redis-py, but we decode and retry for ourselves.
 _IGNORED = {
     *("decode_responses", "encoding", "encoding_errors", "legacy_responses"),
-    *("retry_on_timeout", "retry_on_error"),
+    *("retry_on_timeout", "retry_on_error", "health_check_interval"),
 }
 # Left to redis-py, these mistakes would look like a server that does not answer.
 _CHECKS: Mapping[str, tuple[str, Callable[[Any], bool]]] = {

@@ -6,18 +6,18 @@ import logging
 import random
 import ssl
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from redis import exceptions as redis_errors
-from redis.asyncio.connection import AbstractConnection
 
 from .. import _telemetry
 from .._errors import RedisSessionsError, StoreFullError, StoreUnavailableError
 from .._options import Options
 from . import scripts
 from .endpoint import Address, Endpoint
-from .pool import Command, Pools, discard, exchange
+from .lines import Command, Line, open_line
+from .pool import NodePool, Pools
 from .topology import UnknownPrimaryError, topology_of
 
 logger = logging.getLogger("redis_sessions")
@@ -54,6 +54,7 @@ class _NotReplicatedError(redis_errors.RedisError):
 class _Request:
     slot: int
     command: Command
+    deadline: float
     script: scripts.Script | None = None
     may_have_landed: bool = False
 
@@ -70,7 +71,7 @@ class Link:
         self.endpoint = endpoint
         self.topology = topology_of(endpoint)
         self._options = options
-        self._pools = Pools(endpoint, options.max_connections)
+        self._pools = Pools(options.max_connections)
         # Short enough that a silent connection leaves time to try another.
         self.attempt_seconds: float = (
             endpoint.settings.get("socket_timeout") or options.call_timeout / 3
@@ -81,16 +82,16 @@ class Link:
     def deadline(self) -> float:
         return time.monotonic() + self._options.call_timeout
 
-    async def run(
+    def run(
         self, name: str, slot: int, keys: Sequence[bytes], args: Sequence[Any], deadline: float
-    ) -> Any:
+    ) -> Awaitable[Any]:
         script = scripts.load(name, with_shebang=self.endpoint.kind != "embedded")
         command = ("EVALSHA", script.sha, len(keys), *keys, *args)
-        return await self._send(_Request(slot, command, script), deadline)
+        return self._send(_Request(slot, command, deadline, script))
 
     async def read(self, *command: Any, slot: int = 0) -> Any:
         """Sends a plain command that changes nothing."""
-        return await self._send(_Request(slot, command), self.deadline())
+        return await self._send(_Request(slot, command, self.deadline()))
 
     async def ping(self) -> list[int]:
         """Pings every primary, and returns a slot of each."""
@@ -107,62 +108,88 @@ class Link:
     async def close(self) -> None:
         await self._pools.close()
 
-    async def _send(self, request: _Request, deadline: float) -> Any:
+    async def _send(self, request: _Request) -> Any:
         started, attempt = time.monotonic(), 0
         cause = "it waited behind other calls"
-        while (left := deadline - time.monotonic()) > 0:
+        while time.monotonic() < request.deadline:
             try:
-                async with asyncio.timeout(min(left, self.attempt_seconds)) as timeout:
-                    return await self._attempt(request, timeout, deadline)
+                return await self._attempt(request)
             except (redis_errors.RedisError, OSError) as error:
                 if str(error) or not attempt:
                     cause = str(error) or "it did not answer in time"
                 self._give_up_early(error, request, time.monotonic() - started)
             self.topology.doubt()
             _telemetry.retries.add(1)
-            await asyncio.sleep(min(backoff(attempt), deadline - time.monotonic()))
+            await asyncio.sleep(min(backoff(attempt), request.deadline - time.monotonic()))
             attempt += 1
         raise self._unavailable(f"did not complete the call in time: {cause}", request)
 
-    async def _attempt(self, request: _Request, timeout: asyncio.Timeout, deadline: float) -> Any:
-        address = await self.topology.primary(request.slot)
-        node = await self._pools.node(address)
-        # Time in the queue counts against the call, not against this attempt.
-        if queued := node.gate.locked():
-            _allow(timeout, deadline - time.monotonic())
-        async with node.gate:
-            if queued:
-                _allow(timeout, min(deadline - time.monotonic(), self.attempt_seconds))
-            connection = await node.take()
-            try:
-                if not self._inspected:
-                    await self._inspect(connection, address)
-                reply = await self._exchange(connection, request)
-            except BaseException as error:
-                await discard(connection)
-                if isinstance(error, Exception) or timeout.expired():
-                    await node.drop_idle()  # what broke this one has probably broken them all
-                raise
+    async def _attempt(self, request: _Request) -> Any:
+        node = self._pools.existing(self.topology.trusted_primary(request.slot))
+        line = node.enter_at_once() if node else None
+        if node is None or line is None:
+            node, line = await self._wait_for_line(request)
+        try:
+            reply = await self._exchange(line, request)
+        except BaseException as error:
+            await line.close()
+            if isinstance(error, Exception):
+                await node.drop_idle()  # what broke this one has probably broken them all
+            raise
+        else:
             if isinstance(reply, redis_errors.ReadOnlyError):
-                await discard(connection)  # the address may lead to the new primary by now
+                await line.close()  # the address may lead to the new primary by now
                 await node.drop_idle()
             else:
-                await node.give_back(connection)
+                await node.give_back(line)
+        finally:
+            node.leave()
         self._reached = True
         if isinstance(reply, Exception):
             raise reply
         return reply
 
-    async def _exchange(self, connection: AbstractConnection, request: _Request) -> Any:
+    async def _wait_for_line(self, request: _Request) -> tuple[NodePool, Line]:
+        """The caller then holds a place in the pool."""
+        async with asyncio.timeout(self._allowance(request)):
+            address = await self.topology.primary(request.slot)
+        node = await self._pools.node(address)
+        # Time in the queue counts against the call, not against this attempt.
+        async with asyncio.timeout(request.deadline - time.monotonic()):
+            await node.enter()
+        try:
+            return node, await node.take_idle() or await self._open(address, request)
+        except BaseException:
+            node.leave()
+            raise
+
+    async def _open(self, address: Address, request: _Request) -> Line:
+        kind = self.endpoint.kind
+        async with asyncio.timeout(self._allowance(request)):
+            line = await open_line(self.endpoint.connection(address), embedded=kind == "embedded")
+        try:
+            if kind == "sentinel":
+                await _refuse_replica(line, self._allowance(request))
+            if not self._inspected:
+                await self._inspect(line, address, self._allowance(request))
+        except BaseException:
+            await line.close()
+            raise
+        return line
+
+    def _allowance(self, request: _Request) -> float:
+        return min(request.deadline - time.monotonic(), self.attempt_seconds)
+
+    async def _exchange(self, line: Line, request: _Request) -> Any:
         script, wanted = request.script, self._options.wait_replicas
         writes = script is not None and script.writes
         # WAIT counts only its own connection's writes, so it travels right behind the script.
         wait = [("WAIT", wanted, _WAIT_MS)] if writes and wanted else []
         landed_before, request.may_have_landed = request.may_have_landed, writes
-        reply, *held = await exchange(connection, [request.command, *wait])
+        reply, *held = await line.exchange([request.command, *wait], self._allowance(request))
         if script and isinstance(reply, redis_errors.NoScriptError):
             by_source = ("EVAL", script.source, *request.command[2:])
-            reply, *held = await exchange(connection, [by_source, *wait])
+            reply, *held = await line.exchange([by_source, *wait], self._allowance(request))
         if isinstance(reply, Exception):
             request.may_have_landed = landed_before
         elif held and reply[0] in _APPLIED:
@@ -172,8 +199,8 @@ class Link:
                 return _NotReplicatedError(f"fewer than {wanted} replicas confirmed the write")
         return reply
 
-    async def _inspect(self, connection: AbstractConnection, address: Address) -> None:
-        (reply,) = await exchange(connection, [("INFO",)])
+    async def _inspect(self, line: Line, address: Address, seconds: float) -> None:
+        (reply,) = await line.exchange([("INFO",)], seconds)
         if self._inspected:
             return
         info = {} if isinstance(reply, Exception) else parse_info(reply)
@@ -217,9 +244,11 @@ class Link:
         return StoreUnavailableError(f"Redis at {self.endpoint} {cause}", request.may_have_landed)
 
 
-def _allow(timeout: asyncio.Timeout, seconds: float) -> None:
-    if not timeout.expired():
-        timeout.reschedule(asyncio.get_running_loop().time() + seconds)
+async def _refuse_replica(line: Line, seconds: float) -> None:
+    """Sentinel can still name a demoted primary, which would answer reads with old data."""
+    (info,) = await line.exchange([("INFO", "replication")], seconds)
+    if isinstance(info, bytes) and b"role:slave" in info:
+        raise redis_errors.ReadOnlyError("the primary that Sentinel named has become a replica")
 
 
 def _looks_misconfigured(error: Exception) -> bool:

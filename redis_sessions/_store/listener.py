@@ -8,8 +8,8 @@ from typing import NamedTuple
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import NoPermissionError, RedisError
 
+from .lines import discard
 from .link import Link, backoff
-from .pool import discard
 
 logger = logging.getLogger("redis_sessions")
 

@@ -1,80 +1,68 @@
 """Connections, kept apart by event loop and closed when their loop ends."""
 
 import asyncio
-import contextlib
 import threading
-from collections import defaultdict
-from collections.abc import AsyncGenerator, Sequence
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator
 
-import hiredis
-from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import ReadOnlyError, RedisError, ResponseError
-
-from .endpoint import Address, Endpoint
-
-Command = tuple[Any, ...]
-
-
-async def exchange(connection: AbstractConnection, commands: Sequence[Command]) -> list[Any]:
-    """One round trip. Error replies are returned, so that all replies are always read."""
-    # redis-py would check each argument in Python first, which costs a tenth of an append.
-    await connection.send_packed_command([*map(hiredis.pack_command, commands)])
-    replies = []
-    for _ in commands:
-        try:
-            replies.append(await connection.read_response())
-        except ResponseError as error:
-            replies.append(error)
-    return replies
-
-
-async def discard(connection: AbstractConnection) -> None:
-    with contextlib.suppress(RedisError, OSError):
-        await connection.disconnect(nowait=True)
-
-
-async def _refuse_replica(connection: AbstractConnection) -> None:
-    """Sentinel can still name a demoted primary, which would answer reads with old data."""
-    (info,) = await exchange(connection, [("INFO", "replication")])
-    if isinstance(info, bytes) and b"role:slave" in info:
-        await discard(connection)
-        raise ReadOnlyError("the primary that Sentinel named has become a replica")
+from .endpoint import Address
+from .lines import Line
 
 
 class NodePool:
-    """One event loop's connections to one server."""
+    """One event loop's lines to one server. A call holds one of `size` places while it uses one."""
 
-    def __init__(self, endpoint: Endpoint, address: Address, size: int) -> None:
-        self._endpoint = endpoint
-        self._address = address
-        self._idle: list[AbstractConnection] = []
+    def __init__(self, size: int) -> None:
+        self._free_places = size
+        self._queue: deque[asyncio.Future[None]] = deque()
+        self._idle: list[Line] = []
         self._closed = False
-        self.gate = asyncio.Semaphore(size)
 
-    async def take(self) -> AbstractConnection:
+    def enter_at_once(self) -> Line | None:
+        """A place and a line, if both are to be had without waiting."""
+        if self._free_places and self._idle and self._idle[-1].is_open:
+            self._free_places -= 1
+            return self._idle.pop()
+        return None
+
+    async def enter(self) -> None:
+        """Takes a place, in order of arrival."""
+        if self._free_places:
+            self._free_places -= 1
+            return
+        granted = asyncio.get_running_loop().create_future()
+        self._queue.append(granted)
+        try:
+            await granted
+        except BaseException:
+            if not granted.cancel() and not granted.cancelled():
+                self.leave()  # it was handed over just as we were cancelled
+            raise
+
+    def leave(self) -> None:
+        while self._queue:
+            if not (granted := self._queue.popleft()).done():
+                return granted.set_result(None)
+        self._free_places += 1
+
+    async def take_idle(self) -> Line | None:
         while self._idle:
-            connection = self._idle.pop()
+            line = self._idle.pop()
             # Finding a closed one now spares the caller a write whose fate is unknown.
-            with contextlib.suppress(RedisError, OSError):
-                if self._endpoint.kind == "embedded" or not await connection.can_read():
-                    return connection
-            await discard(connection)
-        connection = self._endpoint.connection(self._address)
-        await connection.connect()
-        if self._endpoint.kind == "sentinel":
-            await _refuse_replica(connection)
-        return connection
+            if line.is_open:
+                return line
+            await line.close()
+        return None
 
-    async def give_back(self, connection: AbstractConnection) -> None:
+    async def give_back(self, line: Line) -> None:
         if self._closed:
-            await discard(connection)
+            await line.close()
         else:
-            self._idle.append(connection)
+            self._idle.append(line)
 
     async def drop_idle(self) -> None:
         while self._idle:
-            await discard(self._idle.pop())
+            await self._idle.pop().close()
 
     async def close(self) -> None:
         self._closed = True
@@ -82,12 +70,15 @@ class NodePool:
 
 
 class Pools:
-    def __init__(self, endpoint: Endpoint, size: int) -> None:
-        self._endpoint = endpoint
+    def __init__(self, size: int) -> None:
         self._size = size
         self._mutex = threading.Lock()
         self._nodes: dict[asyncio.AbstractEventLoop, dict[Address, NodePool]] = defaultdict(dict)
         self._closers: dict[asyncio.AbstractEventLoop, AsyncGenerator[None]] = {}
+
+    def existing(self, address: Address | None) -> NodePool | None:
+        nodes = self._nodes.get(asyncio.get_running_loop())
+        return nodes.get(address) if nodes and address else None
 
     async def node(self, address: Address) -> NodePool:
         loop = asyncio.get_running_loop()
@@ -95,7 +86,7 @@ class Pools:
             await self._adopt(loop)
         nodes = self._nodes[loop]
         if address not in nodes:
-            nodes[address] = NodePool(self._endpoint, address, self._size)
+            nodes[address] = NodePool(self._size)
         return nodes[address]
 
     async def close(self) -> None:

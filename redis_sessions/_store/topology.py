@@ -10,7 +10,7 @@ from redis.exceptions import AuthenticationError, ConnectionError, RedisError
 
 from .._locks import KeyedLocks
 from .endpoint import Address, Endpoint
-from .pool import Command, discard
+from .lines import Command, discard
 
 _ASK_SECONDS = 1.0
 # After a failover by hand the old primary takes writes for many seconds, with no error.
@@ -24,6 +24,10 @@ class Topology:
         self._endpoint = endpoint
 
     async def primary(self, slot: int) -> Address:
+        return self._endpoint.addresses[0]
+
+    def trusted_primary(self, slot: int) -> Address | None:
+        """The same, if no one needs to be asked."""
         return self._endpoint.addresses[0]
 
     def slot_per_primary(self) -> list[int]:
@@ -42,6 +46,9 @@ class _Discovered(Topology):
 
     def doubt(self) -> None:
         self._trusted_until = 0.0
+
+    def trusted_primary(self, slot: int) -> Address | None:
+        return self._last_known(slot) if time.monotonic() < self._trusted_until else None
 
     async def _refresh(self) -> None:
         if time.monotonic() < self._trusted_until:
@@ -63,6 +70,9 @@ class _Discovered(Topology):
             raise failure
 
     async def _learn_from(self, informant: Address) -> None:
+        raise NotImplementedError
+
+    def _last_known(self, slot: int) -> Address:
         raise NotImplementedError
 
 
@@ -89,6 +99,9 @@ class _Sentinel(_Discovered):
                 raise
             # The sentinels being down is no reason to stop using a primary that works.
             self._trusted_until = time.monotonic() + 5 * _SENTINEL_TRUST_SECONDS
+        return self._last_known(slot)
+
+    def _last_known(self, slot: int) -> Address:
         assert self._primary is not None
         return self._primary
 
@@ -108,6 +121,9 @@ class _Cluster(_Discovered):
 
     async def primary(self, slot: int) -> Address:
         await self._refresh()
+        return self._last_known(slot)
+
+    def _last_known(self, slot: int) -> Address:
         ranges = self._ranges
         return ranges[bisect.bisect_right(ranges, slot, key=lambda found: found[0]) - 1][1]
 

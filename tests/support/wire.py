@@ -1,10 +1,11 @@
 """Watches and disturbs the round trips of this process, on any topology."""
 
+import functools
 import inspect
 
 from redis.exceptions import ConnectionError
 
-from redis_sessions._store import link, scripts
+from redis_sessions._store import lines, scripts
 from support.helpers import REPOSITORY
 
 SCRIPT_NAMES = {
@@ -20,7 +21,10 @@ class Wire:
         """The script or command of each round trip, bar the set-up of a connection or script."""
         self.replies = []
         self._hooks = []
-        self._exchange = link.exchange
+
+    def install(self, patch=setattr):
+        for kind in (lines.Line, lines.SocketLine):
+            patch(kind, "exchange", functools.partialmethod(_pass_on, self, kind.exchange))
 
     def before(self, script, action):
         """Runs `action` once, before `script` is next sent."""
@@ -45,13 +49,13 @@ class Wire:
         self.trips.clear()
         self.replies.clear()
 
-    async def exchange(self, connection, commands):
+    async def exchange(self, send, commands):
         verb, *rest = commands[0]
         name = SCRIPT_NAMES[rest[0]] if verb == "EVALSHA" else verb
         if verb == "EVALSHA":
-            await self._exchange(connection, [("SCRIPT", "LOAD", _source(name, rest[0]))])
+            await send([("SCRIPT", "LOAD", _source(name, rest[0]))])
         await self._fire("before", name)
-        replies = await self._exchange(connection, commands)
+        replies = await send(commands)
         if verb != "INFO":
             self.trips.append(name)
             self.replies.append(replies[0])
@@ -63,6 +67,10 @@ class Wire:
             if hook[:2] == (moment, name):
                 self._hooks.remove(hook)
                 return await _call(hook[2])
+
+
+def _pass_on(line, wire, exchange, commands, seconds):
+    return wire.exchange(lambda sent: exchange(line, sent, seconds), commands)
 
 
 def _source(name, sha):

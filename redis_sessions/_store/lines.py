@@ -1,0 +1,126 @@
+"""A connection that carries one round trip at a time."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Sequence
+from typing import Any, cast
+
+import hiredis
+from redis.asyncio.connection import AbstractConnection, DefaultParser
+from redis.exceptions import ConnectionError, InvalidResponse, RedisError, ResponseError
+
+Command = tuple[Any, ...]
+
+_INCOMPLETE = object()
+
+
+async def discard(connection: AbstractConnection) -> None:
+    with contextlib.suppress(RedisError, OSError):
+        await connection.disconnect(nowait=True)
+
+
+class Line:
+    """Goes through redis-py, which is all that the embedded store offers."""
+
+    is_open = True
+
+    def __init__(self, connection: AbstractConnection) -> None:
+        self._connection = connection
+
+    def exchange(self, commands: Sequence[Command], seconds: float) -> Awaitable[list[Any]]:
+        """The replies, errors among them. After an exception the line must be closed."""
+        return self._exchange(commands)
+
+    async def close(self) -> None:
+        await discard(self._connection)
+
+    async def _exchange(self, commands: Sequence[Command]) -> list[Any]:
+        await self._connection.send_packed_command([*map(hiredis.pack_command, commands)])
+        replies = []
+        for _ in commands:
+            try:
+                replies.append(await self._connection.read_response())
+            except ResponseError as error:
+                replies.append(error)
+        return replies
+
+
+class SocketLine(Line, asyncio.Protocol):
+    """Takes the socket over once redis-py has connected and logged in.
+
+    This spares each call the layers of redis-py and of asyncio's streams, and lets it set its
+    timer after sending, while Redis is at work.
+    """
+
+    def __init__(self, connection: AbstractConnection) -> None:
+        super().__init__(connection)
+        self._transport = cast(asyncio.Transport, cast(Any, connection)._writer.transport)
+        self._transport.set_protocol(self)
+        self._loop = asyncio.get_running_loop()
+        self._reader = hiredis.Reader(
+            InvalidResponse, DefaultParser.parse_error, notEnoughData=_INCOMPLETE
+        )
+        self._answer: asyncio.Future[list[Any]] | None = None
+        self._replies: list[Any] = []
+        self._expected = 0
+        self._timer: asyncio.TimerHandle
+
+    def exchange(self, commands: Sequence[Command], seconds: float) -> Awaitable[list[Any]]:
+        if not self.is_open:
+            raise ConnectionError("Connection closed by server.")
+        self._transport.write(b"".join(map(hiredis.pack_command, commands)))
+        self._replies, self._expected = [], len(commands)
+        self._timer = self._loop.call_later(seconds, self._fail, TimeoutError())
+        self._answer = self._loop.create_future()
+        return self._answer
+
+    def data_received(self, data: bytes) -> None:
+        answer = self._answer
+        if answer is None or answer.cancelled():
+            return self._fail(ConnectionError("Redis sent a reply that no call waits for"))
+        self._reader.feed(data)
+        try:
+            while (reply := self._reader.gets()) is not _INCOMPLETE:
+                if isinstance(reply, ConnectionError):  # such as LOADING or NOAUTH
+                    raise reply
+                self._replies.append(reply)
+        except RedisError as error:
+            return self._fail(error)
+        if len(self._replies) >= self._expected:
+            answer.set_result(self._replies)
+            self._timer.cancel()
+            self._answer, self._replies = None, []
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._fail(ConnectionError(f"Connection closed: {error or 'by the server'}"))
+
+    def eof_received(self) -> None:
+        self.connection_lost(None)
+
+    async def close(self) -> None:
+        self.connection_lost(None)
+        await super().close()
+
+    def _fail(self, error: Exception) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._transport.abort()
+        if answer := self._answer:
+            self._timer.cancel()
+            self._answer = None
+            if not answer.cancelled():
+                answer.set_exception(error)
+
+
+async def open_line(connection: AbstractConnection, *, embedded: bool) -> Line:
+    try:
+        await connection.connect()
+        if embedded:
+            return Line(connection)
+        # A full server says so and hangs up unasked, perhaps before the socket is ours.
+        if await connection.can_read():
+            await connection.read_response()
+        return SocketLine(connection)
+    except BaseException:
+        await discard(connection)
+        raise
