@@ -10,4 +10,4 @@ def read_marker(session: Session) -> str | None:
 
 
 def write_marker(session: Session, marker: str) -> None:
-    setattr(session, _MARKER, marker)
+    session.__pydantic_private__[_MARKER] = marker  # type: ignore[index]

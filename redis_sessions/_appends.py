@@ -1,11 +1,12 @@
 """Appends events: all or none, once each, and only from a Session that is up to date."""
 
+import functools
 import hashlib
 import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from google.adk.errors import StaleSessionError
 from google.adk.events import Event
@@ -15,7 +16,7 @@ from . import _adk, _telemetry
 from ._codec.events import Document, to_document, with_delta
 from ._codec.sealing import Sealer
 from ._codec.values import canonical, pack, plain
-from ._conflicts import Contention, Policies
+from ._conflicts import Contention, Earlier, Policies
 from ._limits import check_size
 from ._locks import KeyedLocks
 from ._marker import UNKNOWN, Marker, Seen
@@ -23,13 +24,14 @@ from ._merging import same
 from ._records import TEMP_PREFIX, Cause, RecordCodec, Stored, storable
 from ._state import not_found, queue_for
 from ._store.keys import Place
-from ._store.messages import StoredEvent, Write, birth_of, position_of, write_of
+from ._store.messages import Change, StoredEvent, Write, birth_of, position_of, write_of
 from ._store.store import Store
 from ._transcript import Transcript, event_home
 from ._turns import Turns
 
 
-class Draft(NamedTuple):
+@dataclass(slots=True)
+class Draft:
     """An event as it was when the caller handed it over."""
 
     event: Event
@@ -61,9 +63,9 @@ class _Progress:
     seen: dict[str, Seen]
     """The marker's, unpacked. Empty if no event sets a key."""
     unsent: list[Draft]
-    reached: list[Draft] = field(default_factory=list)
+    reached: list[Draft]
     """The stored events that the Session has advanced over."""
-    rivals: dict[str, Stored | None] = field(default_factory=dict)
+    rivals: dict[str, Stored | None]
 
 
 @dataclass
@@ -80,55 +82,33 @@ class Appender:
 
     async def append(self, place: Place, session: Session, events: Sequence[Event]) -> None:
         drafts: dict[bytes, Draft] = {}
+        keys: list[str] = []
         for event in events:
             each = draft(event, self.max_event_bytes)
             drafts.setdefault(each.digest, each)
-        unsent = list(drafts.values())
-        keys = [key for each in unsent for key in each.delta]
-        write = self.store.begin_write()
+            keys += each.delta
+        write = self.store.begin_write(with_receipt=False)  # the digests serve as receipts
 
-        async with self._session_locks.hold(id(session)):
+        await self._session_locks.acquire(id(session))
+        try:
             marker = Marker.from_text(_adk.read_marker(session))
             marker = marker or await self._infer_marker(place, session, keys)
-            progress = _Progress(place, write, marker, marker.seen() if keys else {}, unsent)
-            await self.contention.retry(queue_for(place, keys), write, lambda: self._send(progress))
-
-            for event in events:
-                _move_temp_state(event, session)
-            for each in progress.reached:
-                session.state.update(each.event.actions.state_delta)
-                session.events.append(each.event)
-            if progress.reached:
-                session.last_update_time = progress.reached[-1].time
-                marker = progress.marker
-                if keys:
-                    marker = Marker.of(marker.epoch, marker.last, progress.seen)
-                _adk.write_marker(session, marker.to_text())
+            seen = marker.seen() if keys else {}
+            progress = _Progress(place, write, marker, seen, [*drafts.values()], [], {})
+            if keys:
+                attempt = functools.partial(self._send, progress)
+                await self.contention.retry(queue_for(place, keys), write, attempt)
+            else:  # there is nothing to contend for, and each attempt leaves fewer events
+                while not await self._send(progress):
+                    pass
+            _update_session(session, events, progress)
+        finally:
+            self._session_locks.release(id(session))
 
     async def _send(self, progress: _Progress) -> bool:
         """One attempt. Returns whether nothing is left to store."""
-        place, write, marker, unsent = (
-            progress.place,
-            progress.write,
-            progress.marker,
-            progress.unsent,
-        )
-        resolved = self.policies.resolve(
-            progress.seen, [each.delta for each in unsent], progress.rivals
-        )
-        first = _count(marker) + 1
-        documents, stored, changes = [], [], []
-        for position, (each, edits) in enumerate(zip(unsent, resolved, strict=True), first):
-            document = each.document
-            if progress.rivals and edits:
-                document = with_delta(document, {edit.key: edit.value for edit in edits})
-            documents.append(document)
-            payload = self.sealer.seal(pack(document), event_home(place, position))
-            stored.append(StoredEvent(each.digest, repr(each.time), payload))
-            if edits:
-                cause = Cause("event", each.time, document.get("id"), document.get("author"))
-                changes += self.records.changes(place, write.id, cause, edits)
-
+        place, write, marker = progress.place, progress.write, progress.marker
+        documents, stored, changes = self._encode(progress)
         remember = self.transcript.expect(place, marker.last, documents)
         outcome = await self.store.append(
             place,
@@ -141,11 +121,12 @@ class Appender:
         )
         match outcome.status:
             case "ok":
-                for position, each in enumerate(unsent, first):
-                    self._advance(progress, each, f"{position}-{write.id}")
-                remember(progress.marker.last)
-                self._report(outcome.details[0])
-                self._report(outcome.overwritten_app_keys)
+                for each in progress.unsent:
+                    self._advance(progress, each, write.id)
+                remember(marker.last)
+                if changes:
+                    self._report(outcome.details[0])
+                    self._report(outcome.overwritten_app_keys)
                 return True
             case "duplicate":
                 self._skip_stored(progress, outcome.details[0])
@@ -157,11 +138,30 @@ class Appender:
                 raise _stale(place, marker, *(text.decode() for text in outcome.details))
         raise not_found(place)
 
-    def _advance(self, progress: _Progress, stored: Draft, event_id: str) -> None:
-        marker = progress.marker
+    def _encode(
+        self, progress: _Progress
+    ) -> tuple[list[Document], list[StoredEvent], list[Change]]:
+        place, position = progress.place, _count(progress.marker)
+        documents, stored, changes = [], [], []
+        earlier: Earlier = {}
+        for each in progress.unsent:
+            position += 1
+            document = each.document
+            if each.delta:
+                edits = self.policies.resolve(each.delta, progress.seen, progress.rivals, earlier)
+                if progress.rivals:
+                    document = with_delta(document, {edit.key: edit.value for edit in edits})
+                cause = Cause("event", each.time, document.get("id"), document.get("author"))
+                changes += self.records.changes(place, progress.write.id, cause, edits)
+            documents.append(document)
+            payload = self.sealer.seal(pack(document), event_home(place, position))
+            stored.append(StoredEvent(each.digest, repr(each.time), payload))
+        return documents, stored, changes
+
+    def _advance(self, progress: _Progress, stored: Draft, write_id: str) -> None:
         for key, value in stored.delta.items():
-            progress.seen[key] = self.policies.seen(key, write_of(event_id), value)
-        progress.marker = Marker(marker.epoch, event_id, marker.packed_seen)
+            progress.seen[key] = self.policies.seen(key, write_id, value)
+        progress.marker.last = f"{_count(progress.marker) + 1}-{write_id}"
         progress.reached.append(stored)
 
     def _skip_stored(self, progress: _Progress, receipts: Sequence[bytes]) -> None:
@@ -173,7 +173,7 @@ class Appender:
                 continue
             event_id, _, overwritten = receipt.partition(b" ")
             if position_of(event_id.decode()) == _count(progress.marker) + 1:
-                self._advance(progress, each, event_id.decode())
+                self._advance(progress, each, write_of(event_id.decode()))
                 self._report(overwritten or b"[]")
         progress.unsent = unsent
         progress.rivals.clear()
@@ -219,6 +219,21 @@ class Appender:
 
 def _count(marker: Marker) -> int:
     return -1 if marker.last == UNKNOWN else position_of(marker.last)
+
+
+def _update_session(session: Session, events: Sequence[Event], progress: _Progress) -> None:
+    for event in events:
+        if event.actions.state_delta:
+            _move_temp_state(event, session)
+    for each in progress.reached:
+        session.state.update(each.event.actions.state_delta)
+        session.events.append(each.event)
+    if progress.reached:
+        session.last_update_time = progress.reached[-1].time
+        marker = progress.marker
+        if progress.seen:
+            marker = Marker.of(marker.epoch, marker.last, progress.seen)
+        _adk.write_marker(session, marker.to_text())
 
 
 def _move_temp_state(event: Event, session: Session) -> None:

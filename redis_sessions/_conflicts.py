@@ -6,7 +6,7 @@ import inspect
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -25,6 +25,9 @@ logger = logging.getLogger("redis_sessions")
 
 _MOST_WARNINGS = 10_000
 
+Earlier = dict[str, tuple[Any, Any]]
+"""For each key that a write has set so far: the value submitted, and the one to be stored."""
+
 
 class Policies:
     def __init__(self, conflicts: Mapping[str, Policy]) -> None:
@@ -42,27 +45,24 @@ class Policies:
 
     def resolve(
         self,
+        delta: Mapping[str, Any],
         seen: Mapping[str, Seen],
-        deltas: Sequence[Mapping[str, Any]],
         rivals: Mapping[str, Stored | None],
-    ) -> list[list[Edit]]:
-        """The edits for a run of deltas, given the keys that the store found in conflict."""
-        if refused := [key for key in rivals if not self._can_combine(key, seen)]:
-            raise _refusal(refused, seen)
-        earlier: dict[str, tuple[Any, Any]] = {}
-        resolved = []
-        for delta in deltas:
-            edits = []
-            for key, ours in delta.items():
-                if key in earlier:
-                    value, lost = self._combine(key, *earlier[key], ours)
-                    edit = Edit(key, value, "report" if lost else "none", UNKNOWN)
-                else:
-                    edit = self._first_edit(key, ours, seen.get(key), rivals)
-                earlier[key] = ours, edit.value
-                edits.append(edit if edit.value is ours else edit._replace(merged=True))
-            resolved.append(edits)
-        return resolved
+        earlier: Earlier,
+    ) -> list[Edit]:
+        """The edits for the next delta of a write, given the keys found in conflict."""
+        if rivals and not earlier:
+            self._check_combinable(rivals, seen)
+        edits = []
+        for key, ours in delta.items():
+            if key in earlier:
+                value, lost = self._combine(key, *earlier[key], ours)
+                edit = Edit(key, value, "report" if lost else "none", UNKNOWN)
+            else:
+                edit = self._first_edit(key, ours, seen.get(key), rivals)
+            earlier[key] = ours, edit.value
+            edits.append(edit if edit.value is ours else edit._replace(merged=True))
+        return edits
 
     def warn_of_overwrites(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -73,6 +73,10 @@ class Policies:
                     "the key a fitting policy in the `conflicts` option. This is logged once.",
                     key,
                 )
+
+    def _check_combinable(self, keys: Iterable[str], seen: Mapping[str, Seen]) -> None:
+        if refused := [key for key in keys if not self._can_combine(key, seen)]:
+            raise _refusal(refused, seen)
 
     def _can_combine(self, key: str, seen: Mapping[str, Seen]) -> bool:
         return self.of(key) != "reject" and (key not in seen or seen[key][1] is not None)

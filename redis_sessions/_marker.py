@@ -1,7 +1,7 @@
 """What a Session remembers of the store. It is one string: all that ADK carries along."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ._codec.values import pack, unpack
 
@@ -15,7 +15,8 @@ Seen = tuple[str, bytes | None]
 """A key's version, and its packed base if its policy merges."""
 
 
-class Marker(NamedTuple):
+@dataclass(slots=True)
+class Marker:
     epoch: str
     last: str
     packed_seen: str
@@ -32,7 +33,7 @@ class Marker(NamedTuple):
         return {key: (version, base) for key, version, base in entries}
 
     def to_text(self) -> str:
-        return " ".join((_TAG, *self))
+        return f"{_TAG} {self.epoch} {self.last} {self.packed_seen}"
 
     @classmethod
     def from_text(cls, text: str | None) -> "Marker | None":

@@ -58,6 +58,8 @@ def storable_key(key: object) -> str:
 
 def storable(state: object) -> dict[str, Any]:
     """A plain, detached copy of a state or a delta, without its temp: keys."""
+    if state == {}:
+        return {}
     if not isinstance(state, Mapping):
         raise TypeError(f"State must be a dict, not {type(state).__name__}")
     check_key_count(len(state))

@@ -64,8 +64,9 @@ class ScriptRunner:
         self._checking_settings = json.dumps(settings | {"check_rights": has_users}).encode()
         self._rights_trusted_until = 0.0
 
-    def begin_write(self) -> Write:
-        return Write(new_write_id(), os.urandom(12).hex(), self.link.deadline())
+    def begin_write(self, *, with_receipt: bool = True) -> Write:
+        receipt = os.urandom(12).hex() if with_receipt else ""
+        return Write(new_write_id(), receipt, self.link.deadline())
 
     async def run(
         self,
@@ -80,7 +81,8 @@ class ScriptRunner:
         if place.partition != APP_PARTITION and place.app not in self._agreed_apps:
             await self._agree(place.app, deadline, claim=script in _CREATING_SCRIPTS)
         if keys is None:
-            keys = place.declared_with_receipt(write.receipt) if write else place.declared
+            receipt = write and write.receipt
+            keys = place.declared_with_receipt(receipt) if receipt else place.declared
         checks_rights = write is not None and time.monotonic() > self._rights_trusted_until
         settings = self._checking_settings if checks_rights else self._settings
         reply = await self.link.run(script, place.slot, keys, (settings, *args), deadline)

@@ -1,7 +1,6 @@
 """One typed method for each operation on sessions and state, whatever the partition count."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from .._options import Options
@@ -37,7 +36,7 @@ class Store(ScriptRunner):
     ) -> Outcome:
         return await self._write("create", place, write, changes, (turn, repr(time)))
 
-    async def append(
+    def append(
         self,
         place: Place,
         write: Write,
@@ -47,9 +46,11 @@ class Store(ScriptRunner):
         epoch: str,
         last: str,
         events: Sequence[StoredEvent],
-    ) -> Outcome:
-        args = (turn, epoch, last, len(events), *itertools.chain.from_iterable(events))
-        return await self._write("append", place, write, changes, args)
+    ) -> Awaitable[Outcome]:
+        args = [turn, epoch, last, len(events)]
+        for event in events:
+            args += event
+        return self._write("append", place, write, changes, args)
 
     async def update(self, place: Place, write: Write, *, changes: Sequence[Change]) -> Outcome:
         return await self.intents.when_free(
@@ -150,26 +151,24 @@ class Store(ScriptRunner):
             for status, *fields in found
         ]
 
-    async def _write(
+    def _write(
         self,
         script: str,
         place: Place,
         write: Write,
         changes: Sequence[Change],
         args: Sequence[Any],
-    ) -> Outcome:
-        elsewhere = []
+    ) -> Awaitable[Outcome]:
+        def commit(intent_id: str) -> Awaitable[Outcome]:
+            arguments = (write.id, intent_id, *flatten(changes), place.member, *args)
+            return self.run(script, place, arguments, write=write)
+
         if self.keys.partitioned and place.user is not None:
             elsewhere = [change for change in changes if change.scope == "app"]
             changes = [change for change in changes if change.scope != "app"]
-
-        async def commit(intent_id: str) -> Outcome:
-            arguments = (write.id, intent_id, *flatten(changes), place.member, *args)
-            return await self.run(script, place, arguments, write=write)
-
-        if elsewhere:
-            return await self.intents.write(place, write, elsewhere, commit)
-        return await commit("")
+            if elsewhere:
+                return self.intents.write(place, write, elsewhere, commit)
+        return commit("")
 
 
 def _index_keys(place: Place) -> tuple[bytes, bytes]:
