@@ -42,20 +42,28 @@ class Transcript:
     ) -> tuple[Snapshot, list[Event]] | None:
         while True:
             run = self.cache.get(place)
-            reading = await self._store.read_session(
-                place,
-                recent=recent,
-                since=None if recent == 0 else since,
-                cached_first=run.first if run else 0,
-                cached_last=run.last if run else "",
-            )
+            copies: list[Event] = []
+            # The cached events are nearly always valid, so they are copied while Redis checks.
+            wanted = run if recent is None and since is None else None
+            copying = asyncio.get_running_loop().call_soon(self._copy_ahead, wanted, copies)
+            try:
+                reading = await self._store.read_session(
+                    place,
+                    recent=recent,
+                    since=None if recent == 0 else since,
+                    cached_first=run.first if run else 0,
+                    cached_last=run.last if run else "",
+                )
+            finally:
+                copying.cancel()
             if reading is None:
                 self.cache.forget(place)
                 return None
             items = await self._gather(place, reading, run)
             if items is not None:
                 break
-        events = self._hand_out(items)
+        events = copies if reading.cache == "valid" else []
+        events += self._hand_out(items[len(events) :])
         if since is not None:
             events = [event for event in events if event.timestamp >= since][-(recent or 0) :]
         return reading.snapshot, events
@@ -100,6 +108,10 @@ class Transcript:
         # So the work is done while Redis runs the script, rather than after it.
         asyncio.get_running_loop().call_soon(prepare)
         return remember
+
+    def _copy_ahead(self, run: Run | None, copies: list[Event]) -> None:
+        if run and run.first == 1:
+            copies += self._hand_out(run.items[: run.length])
 
     async def _gather(self, place: Place, reading: Reading, run: Run | None) -> list[Any] | None:
         """The wanted events, or None if the session was replaced between slices."""
