@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Awaitable, Sequence
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from redis.exceptions import ConnectionError, InvalidResponse, RedisError, Respo
 Command = tuple[Any, ...]
 
 _INCOMPLETE = object()
+_CLOSED = "Connection closed by the server"
 
 
 async def discard(connection: AbstractConnection) -> None:
@@ -48,8 +50,7 @@ class Line:
 class SocketLine(Line, asyncio.Protocol):
     """Takes the socket over once redis-py has connected and logged in.
 
-    This spares each call the layers of redis-py and of asyncio's streams, and lets it set its
-    timer after sending, while Redis is at work.
+    This spares each call the layers of redis-py and of asyncio's streams, and a timer of its own.
     """
 
     def __init__(self, connection: AbstractConnection) -> None:
@@ -63,20 +64,25 @@ class SocketLine(Line, asyncio.Protocol):
         self._answer: asyncio.Future[list[Any]] | None = None
         self._replies: list[Any] = []
         self._expected = 0
-        self._timer: asyncio.TimerHandle
+        self._due = 0.0
+        self._rings_at = math.inf
+        self._timer: asyncio.TimerHandle | None = None
 
     def exchange(self, commands: Sequence[Command], seconds: float) -> Awaitable[list[Any]]:
-        if not self.is_open:
-            raise ConnectionError("Connection closed by server.")
+        if self._transport.is_closing():
+            raise ConnectionError(_CLOSED)
         self._transport.write(b"".join(map(hiredis.pack_command, commands)))
         self._replies, self._expected = [], len(commands)
-        self._timer = self._loop.call_later(seconds, self._fail, TimeoutError())
+        self._due = self._loop.time() + seconds
+        # A timer left from an earlier call will do: when it rings early, it is set again.
+        if self._rings_at > self._due:
+            self._set_timer()
         self._answer = self._loop.create_future()
         return self._answer
 
     def data_received(self, data: bytes) -> None:
         answer = self._answer
-        if answer is None or answer.cancelled():
+        if answer is None or answer.done():
             return self._fail(ConnectionError("Redis sent a reply that no call waits for"))
         self._reader.feed(data)
         try:
@@ -88,28 +94,39 @@ class SocketLine(Line, asyncio.Protocol):
             return self._fail(error)
         if len(self._replies) >= self._expected:
             answer.set_result(self._replies)
-            self._timer.cancel()
             self._answer, self._replies = None, []
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._fail(ConnectionError(f"Connection closed: {error or 'by the server'}"))
+        self._fail(ConnectionError(f"Connection lost: {error}" if error else _CLOSED))
 
     def eof_received(self) -> None:
-        self.connection_lost(None)
+        self.connection_lost(None)  # at once, before a call can pick this line
 
     async def close(self) -> None:
         self.connection_lost(None)
         await super().close()
 
-    def _fail(self, error: Exception) -> None:
-        if self.is_open:
-            self.is_open = False
-            self._transport.abort()
-        if answer := self._answer:
+    def _set_timer(self) -> None:
+        if self._timer:
             self._timer.cancel()
-            self._answer = None
-            if not answer.cancelled():
-                answer.set_exception(error)
+        self._timer, self._rings_at = self._loop.call_at(self._due, self._ring), self._due
+
+    def _ring(self) -> None:
+        is_early, self._rings_at = self._rings_at < self._due, math.inf
+        if self._answer and is_early:
+            self._set_timer()
+        elif self._answer:
+            self._fail(TimeoutError())
+
+    def _fail(self, error: Exception) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
+        self._transport.abort()
+        if self._timer:
+            self._timer.cancel()
+        if self._answer and not self._answer.cancelled():
+            self._answer.set_exception(error)
 
 
 async def open_line(connection: AbstractConnection, *, embedded: bool) -> Line:
