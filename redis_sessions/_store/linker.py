@@ -54,7 +54,7 @@ def join(script: str, read_commented: Reader) -> str:
 
 def _required(source: str, pattern: re.Pattern[str], read: Reader) -> list[str]:
     """Each module comes after those that it requires."""
-    names = []
+    names: list[str] = []
     for name in pattern.findall(source):
         names += (*_required(read(name), pattern, read), name)
     return list(dict.fromkeys(names))
