@@ -60,6 +60,8 @@ class _Progress:
     place: Place
     write: Write
     marker: Marker
+    count: int
+    """The position of the marker's last event."""
     seen: dict[str, Seen]
     """The marker's, unpacked. Empty if no event sets a key."""
     unsent: list[Draft]
@@ -94,7 +96,8 @@ class Appender:
             marker = Marker.from_text(_adk.read_marker(session))
             marker = marker or await self._infer_marker(place, session, keys)
             seen = marker.seen() if keys else {}
-            progress = _Progress(place, write, marker, seen, [*drafts.values()], [], {})
+            count = -1 if marker.last == UNKNOWN else position_of(marker.last)
+            progress = _Progress(place, write, marker, count, seen, [*drafts.values()], [], {})
             if keys:
                 attempt = functools.partial(self._send, progress)
                 await self.contention.retry(queue_for(place, keys), write, attempt)
@@ -108,8 +111,7 @@ class Appender:
     async def _send(self, progress: _Progress) -> bool:
         """One attempt. Returns whether nothing is left to store."""
         place, write, marker = progress.place, progress.write, progress.marker
-        documents, stored, changes = self._encode(progress)
-        remember = self.transcript.expect(place, marker.last, documents)
+        packed, stored, changes = self._encode(progress)
         outcome = await self.store.append(
             place,
             write,
@@ -121,9 +123,10 @@ class Appender:
         )
         match outcome.status:
             case "ok":
+                before = marker.last
                 for each in progress.unsent:
                     self._advance(progress, each, write.id)
-                remember(marker.last)
+                self.transcript.cache.extend(place, before, marker.last, packed)
                 if changes:
                     self._report(outcome.details[0])
                     self._report(outcome.overwritten_app_keys)
@@ -138,11 +141,9 @@ class Appender:
                 raise _stale(place, marker, *(text.decode() for text in outcome.details))
         raise not_found(place)
 
-    def _encode(
-        self, progress: _Progress
-    ) -> tuple[list[Document], list[StoredEvent], list[Change]]:
-        place, position = progress.place, _count(progress.marker)
-        documents, stored, changes = [], [], []
+    def _encode(self, progress: _Progress) -> tuple[list[bytes], list[StoredEvent], list[Change]]:
+        place, position = progress.place, progress.count
+        packed, stored, changes = [], [], []
         earlier: Earlier = {}
         for each in progress.unsent:
             position += 1
@@ -153,15 +154,16 @@ class Appender:
                     document = with_delta(document, {edit.key: edit.value for edit in edits})
                 cause = Cause("event", each.time, document.get("id"), document.get("author"))
                 changes += self.records.changes(place, progress.write.id, cause, edits)
-            documents.append(document)
-            payload = self.sealer.seal(pack(document), event_home(place, position))
+            packed.append(pack(document))
+            payload = self.sealer.seal(packed[-1], event_home(place, position))
             stored.append(StoredEvent(each.digest, repr(each.time), payload))
-        return documents, stored, changes
+        return packed, stored, changes
 
     def _advance(self, progress: _Progress, stored: Draft, write_id: str) -> None:
         for key, value in stored.delta.items():
             progress.seen[key] = self.policies.seen(key, write_id, value)
-        progress.marker.last = f"{_count(progress.marker) + 1}-{write_id}"
+        progress.count += 1
+        progress.marker.last = f"{progress.count}-{write_id}"
         progress.reached.append(stored)
 
     def _skip_stored(self, progress: _Progress, receipts: Sequence[bytes]) -> None:
@@ -172,7 +174,7 @@ class Appender:
                 unsent.append(each)
                 continue
             event_id, _, overwritten = receipt.partition(b" ")
-            if position_of(event_id.decode()) == _count(progress.marker) + 1:
+            if position_of(event_id.decode()) == progress.count + 1:
                 self._advance(progress, each, write_of(event_id.decode()))
                 self._report(overwritten or b"[]")
         progress.unsent = unsent
@@ -217,10 +219,6 @@ class Appender:
         return Marker.of(snapshot.epoch, snapshot.last, seen)
 
 
-def _count(marker: Marker) -> int:
-    return -1 if marker.last == UNKNOWN else position_of(marker.last)
-
-
 def _update_session(session: Session, events: Sequence[Event], progress: _Progress) -> None:
     for event in events:
         if event.actions.state_delta:
@@ -250,7 +248,7 @@ def _stale(place: Place, marker: Marker, epoch: str, last: str) -> StaleSessionE
         cause = "it was deleted and created again"
     elif last == marker.last:
         cause = "another holder took over its turn"
-    elif position_of(last) <= _count(marker):
+    elif position_of(last) <= position_of(marker.last):
         cause = "this Session is ahead of Redis, which lost writes in a failover or a restart"
     else:
         cause = "another writer has appended to it"

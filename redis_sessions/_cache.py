@@ -3,28 +3,31 @@
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from pydantic import BaseModel
 
-from ._store.keys import Place
+from ._store.keys import Ids, Place
 
 _ENTRY_BYTES = 640
 # The allocator rounds each object up, and a list holds a pointer to it.
 _OBJECT_BYTES = 8
 
-_Key = tuple[str, str | None, str | None]
 
-
-class Run(NamedTuple):
+@dataclass(slots=True)
+class Run:
     """Consecutive events of one session, from position `first` to the event with id `last`."""
 
     birth: str
     first: int
     last: str
     items: list[Any]
-    """Only ever appended to, so a Run stays true while a longer one shares its list."""
+    """Decoded events, or packed ones that this process wrote and has not read yet.
+
+    No event ever moves or leaves, so a copy of a Run stays true while it shares the growing list.
+    """
     length: int
     size: int
 
@@ -33,79 +36,78 @@ def weigh(value: Any) -> int:
     """Bytes of memory, counting whatever is shared as if it were not."""
     size = sys.getsizeof(value) + _OBJECT_BYTES
     kind = type(value)
+    if kind is bytes or kind is str:
+        return size
     if kind is tuple:  # a plan or a key, so flat
         return size + sum(map(sys.getsizeof, value))
     if kind is list or kind is set:
         return size + sum(map(weigh, value))
     if kind is dict:
         return size + sum(map(weigh, value)) + sum(map(weigh, value.values()))
-    if kind is not str and isinstance(value, BaseModel):
+    if isinstance(value, BaseModel):
         size += sys.getsizeof(value.__dict__) + sys.getsizeof(value.model_fields_set)
         return size + sum([weigh(each) for each in value.__dict__.values() if each is not None])
     return size
-
-
-class Weighed(NamedTuple):
-    items: Sequence[Any]
-    size: int
-
-    @classmethod
-    def of(cls, items: Sequence[Any]) -> "Weighed":
-        return cls(items, sum(map(weigh, items)))
 
 
 class EventCache:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._mutex = threading.Lock()
-        self._runs: OrderedDict[_Key, Run] = OrderedDict()
+        self._runs: OrderedDict[Ids, Run] = OrderedDict()
         self.size = 0
 
     def get(self, place: Place) -> Run | None:
-        key = _key(place)
         with self._mutex:
-            run = self._runs.get(key)
-            if run:
-                self._runs.move_to_end(key)
-            return run
+            run = self._runs.get(place.ids)
+            if run is None:
+                return None
+            self._runs.move_to_end(place.ids)
+            return Run(run.birth, run.first, run.last, run.items, run.length, run.size)
 
     def put(self, place: Place, birth: str, first: int, last: str, items: Sequence[Any]) -> None:
         if self._max_bytes:
-            key = _key(place)
-            size = _ENTRY_BYTES + weigh(key) + sum(map(weigh, items))
+            size = _ENTRY_BYTES + weigh(place.ids) + sum(map(weigh, items))
             with self._mutex:
-                self._keep(key, Run(birth, first, last, list(items), len(items), size))
+                self._drop(place.ids)
+                run = self._runs[place.ids] = Run(birth, first, last, list(items), len(items), 0)
+                self._grow(place.ids, run, size)
 
-    def ends_at(self, place: Place, event_id: str) -> bool:
-        run = self._runs.get(_key(place))
-        return run is not None and run.last == event_id
-
-    def extend(self, place: Place, after: str, last: str, more: Weighed) -> None:
+    def extend(self, place: Place, after: str, last: str, items: Sequence[Any]) -> None:
         """Does nothing unless the cached events end at `after`."""
-        key, (items, size) = _key(place), more
+        size = sum(map(weigh, items))
         with self._mutex:
-            run = self._runs.get(key)
+            run = self._runs.get(place.ids)
             if run and run.last == after:
-                run.items.extend(items)
-                longer = Run(run.birth, run.first, last, run.items, len(run.items), run.size + size)
-                self._keep(key, longer)
+                run.items += items
+                run.last, run.length = last, len(run.items)
+                self._grow(place.ids, run, size)
+
+    def settle(self, place: Place, items: list[Any], decoded: Mapping[int, Any]) -> None:
+        """In a run's `items`, puts decoded events in place of packed ones, by index."""
+        sizes, growth = {index: weigh(item) for index, item in decoded.items()}, 0
+        with self._mutex:
+            for index, item in decoded.items():
+                if type(items[index]) is bytes:  # another thread may have been first
+                    growth += sizes[index] - weigh(items[index])
+                    items[index] = item
+            run = self._runs.get(place.ids)
+            if run and run.items is items:
+                self._grow(place.ids, run, growth)
 
     def forget(self, place: Place) -> None:
         with self._mutex:
-            self._drop(_key(place))
+            self._drop(place.ids)
 
-    def _keep(self, key: _Key, run: Run) -> None:
-        self._drop(key)
-        if run.size <= self._max_bytes:
-            self._runs[key] = run
-            self.size += run.size
+    def _grow(self, ids: Ids, run: Run, growth: int) -> None:
+        run.size += growth
+        self.size += growth
+        self._runs.move_to_end(ids)
+        if run.size > self._max_bytes:
+            self._drop(ids)  # rather than all the others first
         while self.size > self._max_bytes:
             self._drop(next(iter(self._runs)))
 
-    def _drop(self, key: _Key) -> None:
-        if run := self._runs.pop(key, None):
+    def _drop(self, ids: Ids) -> None:
+        if run := self._runs.pop(ids, None):
             self.size -= run.size
-
-
-def _key(place: Place) -> _Key:
-    return place.app, place.user, place.session

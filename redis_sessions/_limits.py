@@ -14,8 +14,6 @@ class BadTextError(ValueError):
 
 def check_name(what: str, name: object) -> str:
     """Returns `name` if it can serve as an id or a state key."""
-    if type(name) is str and name.isascii() and len(name) <= MAX_NAME_BYTES:
-        return name
     if not isinstance(name, str):
         raise TypeError(f"{what} must be a str, not {type(name).__name__}")
     try:

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from collections import deque
 from collections.abc import Hashable
 from concurrent.futures import Future
 
@@ -10,7 +9,7 @@ from concurrent.futures import Future
 class KeyedLocks:
     def __init__(self) -> None:
         self._mutex = threading.Lock()
-        self._waiters: dict[Hashable, deque[Future[None]]] = {}
+        self._waiters: dict[Hashable, list[Future[None]]] = {}
 
     def hold(self, key: Hashable) -> "_Hold":
         return _Hold(self, key)
@@ -21,7 +20,7 @@ class KeyedLocks:
     async def acquire(self, key: Hashable) -> None:
         with self._mutex:
             if key not in self._waiters:
-                self._waiters[key] = deque()
+                self._waiters[key] = []
                 return
             granted: Future[None] = Future()
             self._waiters[key].append(granted)
@@ -36,7 +35,7 @@ class KeyedLocks:
         with self._mutex:
             waiters = self._waiters[key]
             while waiters:
-                granted = waiters.popleft()
+                granted = waiters.pop(0)
                 if granted.set_running_or_notify_cancel():
                     granted.set_result(None)
                     return

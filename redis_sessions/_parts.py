@@ -1,5 +1,6 @@
 """Wires the parts together, for the service and for the command line."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from ._records import RecordCodec
 from ._sessions import Sessions
 from ._state import State
 from ._store import endpoint
-from ._store.keys import Place
+from ._store.keys import KeySpace, Place
 from ._store.store import Store
 from ._subscription import Subscriptions
 from ._transcript import DocumentTranscript, Transcript
@@ -33,6 +34,10 @@ class Parts:
         self.records = records = RecordCodec(sealer, options.max_event_bytes)
         policies, contention = Policies(options.conflicts), Contention()
 
+        # So that a session's ids are checked once, not on each call.
+        self._recent_session_place = functools.lru_cache(maxsize=2048)(
+            functools.partial(_session_place, store.keys)
+        )
         self.turns = Turns(store)
         self.state = State(store, records, contention)
         self.transcript = Transcript(
@@ -71,8 +76,14 @@ class Parts:
         )
 
     def session_place(self, app_name: str, user_id: str, session_id: str) -> Place:
-        return self.store.keys.place(
-            check_name("app_name", app_name),
-            check_name("user_id", user_id),
-            check_name("session_id", session_id).strip(),
-        )
+        if type(app_name) is type(user_id) is type(session_id) is str:
+            return self._recent_session_place(app_name, user_id, session_id)
+        return _session_place(self.store.keys, app_name, user_id, session_id)
+
+
+def _session_place(keys: KeySpace, app_name: str, user_id: str, session_id: str) -> Place:
+    return keys.place(
+        check_name("app_name", app_name),
+        check_name("user_id", user_id),
+        check_name("session_id", session_id).strip(),
+    )

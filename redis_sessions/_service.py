@@ -1,7 +1,7 @@
 """The public face of the package."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from typing import Any, Literal, Self
@@ -126,9 +126,9 @@ class RedisSessionService(BaseSessionService):
         return events
 
     @traced
-    async def _append_events(self, session: Session, events: list[Event]) -> None:
+    def _append_events(self, session: Session, events: list[Event]) -> Coroutine[Any, Any, None]:
         place = self._parts.session_place(session.app_name, session.user_id, session.id)
-        await self._parts.appender.append(place, session, events)
+        return self._parts.appender.append(place, session, events)
 
     @traced
     async def get_user_state(self, *, app_name: str, user_id: str) -> dict[str, Any]:

@@ -27,19 +27,20 @@ T = TypeVar("T")
 
 def traced(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     operation = method.__name__.lstrip("_")
-    span_name = f"redis_sessions.{operation}"
+    span_name, kind = f"redis_sessions.{operation}", trace.SpanKind.CLIENT
+    usual = {"db.system.name": "redis", "db.operation.name": operation}
 
     @functools.wraps(method)
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        attributes = {"db.system.name": "redis", "db.operation.name": operation}
-        span = _tracer.start_span(span_name, kind=trace.SpanKind.CLIENT, attributes=attributes)
+        attributes = usual
+        span = _tracer.start_span(span_name, kind=kind, attributes=attributes)
         token = context.attach(trace.set_span_in_context(span)) if span.is_recording() else None
         started = time.perf_counter()
         try:
             return await method(*args, **kwargs)
         except Exception as error:
             # Only the type: an error from a caller's own function may quote a value.
-            attributes["error.type"] = type(error).__name__
+            attributes = usual | {"error.type": type(error).__name__}
             span.set_attributes(attributes)
             span.set_status(trace.StatusCode.ERROR)
             raise

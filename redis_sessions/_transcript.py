@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
 from typing import Annotated, Any, cast
 
 from google.adk.errors import StaleSessionError
@@ -10,7 +9,7 @@ from google.adk.events import Event
 from pydantic import Field, TypeAdapter
 
 from . import _telemetry
-from ._cache import EventCache, Run, Weighed
+from ._cache import EventCache, Run
 from ._codec import plans
 from ._codec.events import Document
 from ._codec.sealing import Home, Sealer
@@ -45,7 +44,7 @@ class Transcript:
             copies: list[Event] = []
             # The cached events are nearly always valid, so they are copied while Redis checks.
             wanted = run if recent is None and since is None else None
-            copying = asyncio.get_running_loop().call_soon(self._copy_ahead, wanted, copies)
+            copying = asyncio.get_running_loop().call_soon(self._copy_ahead, place, wanted, copies)
             try:
                 reading = await self._store.read_session(
                     place,
@@ -89,40 +88,34 @@ class Transcript:
         before = f"{first - 1}-{start.previous_write}"
         return Page(self._hand_out(items)[::-1], to_cursor(subject, before) if first > 1 else None)
 
-    def expect(
-        self, place: Place, after: str, documents: Sequence[Document]
-    ) -> Callable[[str], None]:
-        """Gives what caches these events once they are stored, the last under the id given."""
-        if not self.cache.ends_at(place, after):
-            return lambda last: None
-        weighed: list[Weighed] = []
-
-        def prepare() -> None:
-            if not weighed:
-                weighed.append(Weighed.of([*map(self._item, documents)]))
-
-        def remember(last: str) -> None:
-            prepare()
-            self.cache.extend(place, after, last, weighed[0])
-
-        # So the work is done while Redis runs the script, rather than after it.
-        asyncio.get_running_loop().call_soon(prepare)
-        return remember
-
-    def _copy_ahead(self, run: Run | None, copies: list[Event]) -> None:
+    def _copy_ahead(self, place: Place, run: Run | None, copies: list[Event]) -> None:
         if run and run.first == 1:
-            copies += self._hand_out(run.items[: run.length])
+            copies += self._hand_out(self._cached(place, run, 1))
+
+    def _cached(self, place: Place, run: Run, first: int) -> list[Any]:
+        """The items of `run` from position `first`, all decoded."""
+        start = first - run.first
+        items = run.items[start : run.length]
+        if bytes not in map(type, items):
+            return items
+        decoded = {
+            index: self._item(unpack(item))
+            for index, item in enumerate(items, start)
+            if type(item) is bytes
+        }
+        self.cache.settle(place, run.items, decoded)
+        return run.items[start : run.length]
 
     async def _gather(self, place: Place, reading: Reading, run: Run | None) -> list[Any] | None:
         """The wanted events, or None if the session was replaced between slices."""
         last, birth = reading.snapshot.last, birth_of(reading.snapshot.epoch)
         if run and reading.cache == "valid":
-            cached = run.items[reading.first - run.first : run.length]
+            cached = self._cached(place, run, reading.first)
             fetched = await self._complete(place, run.first + run.length, reading.slice, last)
             if fetched is None:
                 return None
             if fetched:
-                self.cache.extend(place, run.last, last, Weighed.of(fetched))
+                self.cache.extend(place, run.last, last, fetched)
             _telemetry.cache_hits.add(len(cached))
             cached += fetched
             return cached

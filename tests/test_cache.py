@@ -49,11 +49,27 @@ async def test_a_read_fetches_and_decodes_only_what_it_has_not_seen(backend, wir
     assert "second" not in repr(wire.replies)
 
 
-async def test_own_appends_are_never_fetched(service, wire):
-    await conversation(service, "mine")
+@SHARING
+async def test_own_appends_are_never_fetched_and_decoded_once(backend, wire, decoded, share):
+    service = backend.service(share_events=share)
+    await conversation(service, "mine", "mine too")
     wire.reset()
-    assert await read(service) == ["mine"]
+    assert await read(service, num_recent_events=1) == ["mine too"]
+    assert len(decoded) == 1
+    for _ in range(2):
+        assert await read(service) == ["mine", "mine too"]
+    assert len(decoded) == 2
     assert "mine" not in repr(wire.replies)
+
+
+async def test_cached_events_are_copied_once_and_before_the_reply(real, wire, monkeypatch):
+    service, built, build = real.service(), [], plans.build
+    await conversation(service, "a", "b")
+    monkeypatch.setattr(plans, "build", lambda plan: built.append(plan) or build(plan))
+    by_the_reply = []
+    wire.after("read_session", lambda: by_the_reply.extend(built))
+    assert await read(service) == ["a", "b"]
+    assert len(by_the_reply) == len(built) == 2
 
 
 async def test_each_call_is_one_round_trip(start_server, wire):
@@ -164,6 +180,15 @@ async def test_cache_bytes_bounds_real_memory(start_server, share, words):
     assert limit / 5 < held <= limit
 
 
+@SHARING
+async def test_own_appends_weigh_the_same_as_fetched_events_once_read(backend, share):
+    writer, reader = (backend.service(share_events=share) for _ in range(2))
+    await conversation(writer, *"abcdef")
+    unread = writer._parts.transcript.cache.size
+    await asyncio.gather(read(writer), read(writer), read(reader))
+    assert unread < writer._parts.transcript.cache.size == reader._parts.transcript.cache.size
+
+
 async def test_a_session_larger_than_the_cache_is_still_read_whole(backend):
     service = backend.service(cache_bytes=5000)
     session = await conversation(service, "a")
@@ -174,6 +199,7 @@ async def test_a_session_larger_than_the_cache_is_still_read_whole(backend):
 
 async def test_the_collector_does_not_walk_the_cache(service):
     await conversation(service, "a", "b")
+    await read(service)
     gc.collect()
     (run,) = service._parts.transcript.cache._runs.values()
     assert [gc.is_tracked(item) for item in run.items] == [False, False]

@@ -106,7 +106,7 @@ def _unpack_big_integer(_: int, data: bytes) -> int:
 
 
 def pack(value: Any) -> bytes:
-    return msgpack.packb(value, default=_pack_big_integer)
+    return msgpack.Packer(default=_pack_big_integer).pack(value)
 
 
 def unpack(data: bytes) -> Any:

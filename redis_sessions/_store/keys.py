@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
@@ -11,6 +11,8 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 APP_PARTITION = 0
 APP_SOURCE = "app"
+
+Ids = tuple[str, str | None, str | None]
 
 
 class Keys(NamedTuple):
@@ -52,6 +54,10 @@ class Place:
     """A session's name in the indexes."""
     source: str
     """The name of the feed that records its changes."""
+    ids: Ids = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ids", (self.app, self.user, self.session))
 
     def __str__(self) -> str:
         return f"session {self.session!r} of user {self.user!r} in app {self.app!r}"

@@ -1,5 +1,6 @@
 """One typed method for each operation on sessions and state, whatever the partition count."""
 
+import functools
 from collections.abc import Awaitable, Sequence
 from typing import Any
 
@@ -158,17 +159,15 @@ class Store(ScriptRunner):
         write: Write,
         changes: Sequence[Change],
         args: Sequence[Any],
+        intent_id: str = "",
     ) -> Awaitable[Outcome]:
-        def commit(intent_id: str) -> Awaitable[Outcome]:
-            arguments = (write.id, intent_id, *flatten(changes), place.member, *args)
-            return self.run(script, place, arguments, write=write)
-
         if self.keys.partitioned and place.user is not None:
-            elsewhere = [change for change in changes if change.scope == "app"]
-            changes = [change for change in changes if change.scope != "app"]
-            if elsewhere:
+            here = [change for change in changes if change.scope != "app"]
+            if elsewhere := [change for change in changes if change.scope == "app"]:
+                commit = functools.partial(self._write, script, place, write, here, args)
                 return self.intents.write(place, write, elsewhere, commit)
-        return commit("")
+        arguments = (write.id, intent_id, *flatten(changes), place.member, *args)
+        return self.run(script, place, arguments, write=write)
 
 
 def _index_keys(place: Place) -> tuple[bytes, bytes]:
