@@ -88,9 +88,8 @@ class EventCache:
         sizes, growth = {index: weigh(item) for index, item in decoded.items()}, 0
         with self._mutex:
             for index, item in decoded.items():
-                if type(items[index]) is bytes:  # another thread may have been first
-                    growth += sizes[index] - weigh(items[index])
-                    items[index] = item
+                growth += sizes[index] - weigh(items[index])  # 0 if another thread was first
+                items[index] = item
             run = self._runs.get(place.ids)
             if run and run.items is items:
                 self._grow(place.ids, run, growth)

@@ -49,6 +49,7 @@ async def test_a_cancelled_calls_reply_never_reaches_the_next(server):
         service = backend.service(max_connections=1)
         await service.update_state(**USER, delta={"user:whose": "user", "app:whose": "app"})
         await service.get_user_state(**USER)
+        server.admin.client_pause(300)
         cancelled = asyncio.create_task(service.get_user_state(**USER))
         await asyncio.sleep(0)  # it has sent
         assert cancelled.cancel()
@@ -72,8 +73,19 @@ async def test_a_full_server_is_named_as_the_cause(start_server):
     server = start_server()
     server.admin.config_set("maxclients", 1)
     async with Backend.on(server) as backend:
-        with pytest.raises(StoreUnavailableError, match="max number of clients"):
+        with pytest.raises(StoreUnavailableError, match="cannot be reached: max number of clients"):
             await backend.service().ping()
+
+
+async def test_a_refusal_that_comes_before_the_socket_is_taken_over_is_not_missed(server):
+    class Slow(Connection):
+        async def connect(self):
+            await super().connect()
+            await eventually(lambda: self._reader._buffer)
+
+    server.admin.config_set("maxclients", 1)
+    with pytest.raises(ConnectionError, match="max number of clients"):
+        await open_line(Slow(port=server.port, protocol=2, driver_info=None), embedded=False)
 
 
 @pytest.mark.parametrize("reply", [b"HTTP/1.1 400 Bad Request\r\n\r\n", b"$100\r\nhalf", b""])
