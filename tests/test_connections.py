@@ -44,6 +44,17 @@ async def test_a_reply_that_no_call_waits_for_closes_the_line(line, server):
         await line.exchange([PING], 20)
 
 
+async def test_a_push_is_not_taken_for_a_reply(line):
+    await line.exchange([("HELLO", 3), ("CLIENT", "TRACKING", "ON"), ("GET", "k")], 20)
+    assert await line.exchange([("SET", "k", 1), PING], 20) == [b"OK", b"PONG"]
+    assert await line.exchange([("GET", "k")], 20) == [b"1"]
+
+
+async def test_more_replies_than_commands_are_refused(line):
+    with pytest.raises(ConnectionError, match="no call waits"):
+        await line.exchange([("SUBSCRIBE", "one", "other")], 20)
+
+
 async def test_a_cancelled_calls_reply_never_reaches_the_next(server):
     async with Backend.on(server) as backend:
         service = backend.service(max_connections=1)

@@ -22,7 +22,7 @@ async def discard(connection: AbstractConnection) -> None:
 
 
 class Line:
-    """Goes through redis-py, which is all that the embedded store offers."""
+    """For the embedded store, which has no socket and answers at once, so needs no timer."""
 
     is_open = True
 
@@ -72,7 +72,7 @@ class SocketLine(Line, asyncio.Protocol):
         if self._transport.is_closing():
             raise ConnectionError(_CLOSED)
         self._transport.write(b"".join(map(hiredis.pack_command, commands)))
-        self._replies, self._expected = [], len(commands)
+        self._expected = len(commands)
         self._due = self._loop.time() + seconds
         # A timer left from an earlier call will do: when it rings early, it is set again.
         if self._rings_at > self._due:
@@ -81,20 +81,21 @@ class SocketLine(Line, asyncio.Protocol):
         return self._answer
 
     def data_received(self, data: bytes) -> None:
-        answer = self._answer
-        if answer is None or answer.done():
-            return self._fail(ConnectionError("Redis sent a reply that no call waits for"))
         self._reader.feed(data)
         try:
             while (reply := self._reader.gets()) is not _INCOMPLETE:
                 if isinstance(reply, ConnectionError):  # such as LOADING or NOAUTH
                     raise reply
-                self._replies.append(reply)
+                if type(reply) is not hiredis.PushNotification:
+                    self._replies.append(reply)
+            if not self._expected or len(self._replies) > self._expected:
+                raise ConnectionError("Redis sent a reply that no call waits for")
         except RedisError as error:
-            return self._fail(error)
-        if len(self._replies) >= self._expected:
-            answer.set_result(self._replies)
-            self._answer, self._replies = None, []
+            self._fail(error)
+            return
+        if self._answer and not self._answer.done() and len(self._replies) == self._expected:
+            self._answer.set_result(self._replies)
+            self._answer, self._replies, self._expected = None, [], 0
 
     def connection_lost(self, error: Exception | None) -> None:
         self._fail(ConnectionError(f"Connection lost: {error}" if error else _CLOSED))

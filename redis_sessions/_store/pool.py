@@ -42,7 +42,8 @@ class NodePool:
     def leave(self) -> None:
         while self._queue:
             if not (granted := self._queue.popleft()).done():
-                return granted.set_result(None)
+                granted.set_result(None)
+                return
         self._free_places += 1
 
     async def take_idle(self) -> Line | None:
