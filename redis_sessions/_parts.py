@@ -76,6 +76,7 @@ class Parts:
         )
 
     def session_place(self, app_name: str, user_id: str, session_id: str) -> Place:
+        # Anything else may be unhashable, and must get check_name's error rather than the cache's.
         if type(app_name) is type(user_id) is type(session_id) is str:
             return self._recent_session_place(app_name, user_id, session_id)
         return _session_place(self.store.keys, app_name, user_id, session_id)

@@ -22,6 +22,9 @@ from ._store.store import Store
 
 logger = logging.getLogger("redis_sessions")
 
+# About a round trip's worth. More would hold up other calls, inside their deadlines.
+_COPIED_AHEAD = 32
+
 _EVENT_ID: TypeAdapter[str] = TypeAdapter(Annotated[str, Field(pattern=r"^[0-9]{1,15}-[0-9]{18}$")])
 
 
@@ -42,7 +45,7 @@ class Transcript:
         while True:
             run = self.cache.get(place)
             copies: list[Event] = []
-            # The cached events are nearly always valid, so they are copied while Redis checks.
+            # The cached events are nearly always valid, so some are copied while Redis checks.
             wanted = run if recent is None and since is None else None
             copying = asyncio.get_running_loop().call_soon(self._copy_ahead, place, wanted, copies)
             try:
@@ -90,12 +93,11 @@ class Transcript:
 
     def _copy_ahead(self, place: Place, run: Run | None, copies: list[Event]) -> None:
         if run and run.first == 1:
-            copies += self._hand_out(self._cached(place, run, 1))
+            copies += self._hand_out(self._cached(place, run, 0, min(run.length, _COPIED_AHEAD)))
 
-    def _cached(self, place: Place, run: Run, first: int) -> list[Any]:
-        """The items of `run` from position `first`, all decoded."""
-        start = first - run.first
-        items = run.items[start : run.length]
+    def _cached(self, place: Place, run: Run, start: int, stop: int) -> list[Any]:
+        """A slice of the items of `run`, all decoded."""
+        items = run.items[start:stop]
         if bytes not in map(type, items):
             return items
         decoded = {
@@ -104,13 +106,13 @@ class Transcript:
             if type(item) is bytes
         }
         self.cache.settle(place, run.items, decoded)
-        return run.items[start : run.length]
+        return run.items[start:stop]
 
     async def _gather(self, place: Place, reading: Reading, run: Run | None) -> list[Any] | None:
         """The wanted events, or None if the session was replaced between slices."""
         last, birth = reading.snapshot.last, birth_of(reading.snapshot.epoch)
         if run and reading.cache == "valid":
-            cached = self._cached(place, run, reading.first)
+            cached = self._cached(place, run, reading.first - run.first, run.length)
             fetched = await self._complete(place, run.first + run.length, reading.slice, last)
             if fetched is None:
                 return None

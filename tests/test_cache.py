@@ -62,14 +62,15 @@ async def test_own_appends_are_never_fetched_and_decoded_once(backend, wire, dec
     assert "mine" not in repr(wire.replies)
 
 
-async def test_cached_events_are_copied_once_and_before_the_reply(real, wire, monkeypatch):
+async def test_a_few_events_are_copied_before_the_reply_and_none_twice(real, wire, monkeypatch):
     service, built, build = real.service(), [], plans.build
-    await conversation(service, "a", "b")
+    lines = [str(number) for number in range(100)]
+    await conversation(service, *lines)
     monkeypatch.setattr(plans, "build", lambda plan: built.append(plan) or build(plan))
     by_the_reply = []
     wire.after("read_session", lambda: by_the_reply.extend(built))
-    assert await read(service) == ["a", "b"]
-    assert len(by_the_reply) == len(built) == 2
+    assert await read(service) == lines
+    assert (len(by_the_reply), len(built)) == (32, 100)
 
 
 async def test_each_call_is_one_round_trip(start_server, wire):
