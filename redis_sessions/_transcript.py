@@ -64,8 +64,13 @@ class Transcript:
             items = await self._gather(place, reading, run)
             if items is not None:
                 break
-        events = copies if reading.cache == "valid" else []
-        events += self._hand_out(items[len(events) :])
+        if run and copies and reading.cache == "valid":
+            start = run.length - len(copies)
+            del items[start : run.length]
+            events = self._hand_out(items)
+            events[start:start] = copies
+        else:
+            events = self._hand_out(items)
         if since is not None:
             events = [event for event in events if event.timestamp >= since][-(recent or 0) :]
         return reading.snapshot, events
@@ -92,12 +97,13 @@ class Transcript:
         return Page(self._hand_out(items)[::-1], to_cursor(subject, before) if first > 1 else None)
 
     def _copy_ahead(self, place: Place, run: Run | None, copies: list[Event]) -> None:
+        """The newest, as those are the ones that may still be packed."""
         if run and run.first == 1:
-            copies += self._hand_out(self._cached(place, run, 0, min(run.length, _COPIED_AHEAD)))
+            copies += self._hand_out(self._cached(place, run, max(0, run.length - _COPIED_AHEAD)))
 
-    def _cached(self, place: Place, run: Run, start: int, stop: int) -> list[Any]:
-        """A slice of the items of `run`, all decoded."""
-        items = run.items[start:stop]
+    def _cached(self, place: Place, run: Run, start: int) -> list[Any]:
+        """The items of `run` from `start` on, all decoded."""
+        items = run.items[start : run.length]
         if bytes not in map(type, items):
             return items
         decoded = {
@@ -106,13 +112,13 @@ class Transcript:
             if type(item) is bytes
         }
         self.cache.settle(place, run.items, decoded)
-        return run.items[start:stop]
+        return run.items[start : run.length]
 
     async def _gather(self, place: Place, reading: Reading, run: Run | None) -> list[Any] | None:
         """The wanted events, or None if the session was replaced between slices."""
         last, birth = reading.snapshot.last, birth_of(reading.snapshot.epoch)
         if run and reading.cache == "valid":
-            cached = self._cached(place, run, reading.first - run.first, run.length)
+            cached = self._cached(place, run, reading.first - run.first)
             fetched = await self._complete(place, run.first + run.length, reading.slice, last)
             if fetched is None:
                 return None

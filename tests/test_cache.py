@@ -73,6 +73,21 @@ async def test_a_few_events_are_copied_before_the_reply_and_none_twice(real, wir
     assert (len(by_the_reply), len(built)) == (32, 100)
 
 
+@SHARING
+async def test_the_newest_events_are_decoded_before_the_reply(real, wire, decoded, share):
+    service, rival = real.service(share_events=share), real.service(cache_bytes=0)
+    lines = [str(number) for number in range(100)]
+    session = await conversation(service, *lines)
+    await read(service)
+    await service.append_event(session, event("mine"))
+    await rival.append_event(session, event("theirs"))
+    decoded.clear()
+    by_the_reply = []
+    wire.after("read_session", lambda: by_the_reply.extend(decoded))
+    assert await read(service) == [*lines, "mine", "theirs"]
+    assert (len(by_the_reply), len(decoded)) == (1, 2)
+
+
 async def test_each_call_is_one_round_trip(start_server, wire):
     async with Backend.on(start_server()) as backend:
         service = backend.service()
