@@ -16,6 +16,8 @@ from support.servers import Server
 from timing import Samples, milliseconds, print_table
 
 SIZES = (20, 200, 1000)
+# Quick rounds are repeated more, so that one burst of noise cannot decide their median.
+REPEATS = {20: 8, 200: 3, 1000: 1}
 BySize = dict[int, dict[str, Samples]]
 
 
@@ -62,7 +64,9 @@ async def main(server: Server, postgres_url: str, rounds: int, chart: Path | Non
     pauses = await calls.collector_pause(url, 20_000)
     peers, bare = all_peers(url, postgres_url), await calls.bare_round_trip(url)
 
-    store = {size: await turns.store_time(peers, size, rounds, bare) for size in SIZES}
+    store = {
+        size: await turns.store_time(peers, size, REPEATS[size] * rounds, bare) for size in SIZES
+    }
     print_by_size("Store time a turn", store)
     cold = {size: await turns.cold_time(peers, size, rounds // 2) for size in SIZES}
     print_by_size("Turn on a cold replica", cold)
@@ -94,7 +98,7 @@ async def main(server: Server, postgres_url: str, rounds: int, chart: Path | Non
     messages, cpu = await broadcast_cost(200 * rounds)
     print(f"A turn's {messages} messages to one more cluster node: {cpu * 1e6:.0f} µs of CPU\n")
 
-    appends = await calls.append_time(url, bare, 20 * rounds)
+    appends = await calls.append_time(url, bare, 200 * rounds)
     delivery = await calls.delivery_time(url, 20 * rounds)
     listing = await calls.listing_time(url, 5 * rounds, (1000, 100_000))
     print_table(
@@ -141,7 +145,7 @@ async def main(server: Server, postgres_url: str, rounds: int, chart: Path | Non
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=50, help="turns for each service and size")
+    parser.add_argument("--rounds", type=int, default=50, help="scales the number of samples")
     parser.add_argument("--chart", type=Path, help="where to write the chart")
     arguments = parser.parse_args()
     if arguments.rounds < 5:
