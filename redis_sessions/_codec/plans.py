@@ -85,15 +85,15 @@ def build(plan: Plan) -> Event:
 
 
 def build_all(plans: Iterable[Plan]) -> list[Event]:
+    if not gc.isenabled():  # perhaps by another thread, which may turn it on at any moment
+        return list(map(build, plans))
     # None of this can be garbage yet. Left on, the collector would walk it again and again, and
     # promote it to the oldest generation, whose growth is what brings on full collections.
-    was_collecting = gc.isenabled()
     gc.disable()
     try:
-        return [build(plan) for plan in plans]
+        return list(map(build, plans))
     finally:
-        if was_collecting:
-            gc.enable()
+        gc.enable()
 
 
 def _prepare_model(model: type[BaseModel], document: Any, put: Put) -> None:
