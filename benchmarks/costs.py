@@ -84,12 +84,16 @@ async def broadcast_cost(rounds: int) -> tuple[int, float]:
         sender, *others = (node.admin for node in cluster.nodes)
         async with RedisSessionService(cluster.url) as service:
             ids = {"app_name": APP, "user_id": "u", "session_id": "s"}
-            await service.create_session(**ids)
             with sender.pubsub() as listener:
+
+                def heard() -> list[dict[str, bytes]]:
+                    return list(iter(lambda: listener.get_message(timeout=0.5), None))
+
                 listener.psubscribe("*")
-                listener.get_message(timeout=5)
+                await service.create_session(**ids)
+                heard()  # what creating it published is no part of a turn
                 await timed_turn(service, ids)
-                messages = list(iter(lambda: listener.get_message(timeout=0.5), None))
+                messages = heard()
 
         def cpu() -> float:
             return sum(node.admin.info()[field] for node in cluster.nodes for field in _CPU)
