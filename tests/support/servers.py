@@ -164,7 +164,8 @@ class Sentinels(_Group):
             each.admin.execute_command("SENTINEL", "DEBUG", "INFO-PERIOD", 1000)
             each.admin.execute_command("SENTINEL", "DEBUG", "PUBLISH-PERIOD", 500)
             # It paces reconnecting too. At 1 s, a cut connection would pass for a dead server.
-            each.admin.execute_command("SENTINEL", "DEBUG", "PING-PERIOD", 100)
+            # And a replica is promoted only if its INFO, sent each second, is under 5 periods old.
+            each.admin.execute_command("SENTINEL", "DEBUG", "PING-PERIOD", 300)
         hosts = ",".join(f"{HOST}:{each.port}" for each in self.sentinels)
         self.url = f"redis+sentinel://{hosts}/{self.NAME}/0"
         self.settle()
