@@ -38,9 +38,9 @@ def weigh(value: Any) -> int:
     kind = type(value)
     if kind is bytes or kind is str:
         return size
-    if kind is tuple:  # a plan or a key, so flat
+    if kind is tuple and tuple not in map(type, value):  # a key, or the plan of most events
         return size + sum(map(sys.getsizeof, value))
-    if kind is list or kind is set:
+    if kind is tuple or kind is list or kind is set:
         return size + sum(map(weigh, value))
     if kind is dict:
         return size + sum(map(weigh, value)) + sum(map(weigh, value.values()))

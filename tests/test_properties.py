@@ -1,5 +1,4 @@
 import asyncio
-import gc
 
 from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.events import Event, EventActions
@@ -37,7 +36,11 @@ events = st.builds(
     author=st.text(),
     timestamp=st.floats(allow_nan=False, allow_infinity=False),
     content=st.none() | st.lists(parts, max_size=3).map(lambda each: types.Content(parts=each)),
-    actions=objects.map(lambda delta: EventActions(state_delta=delta)),
+    actions=st.builds(
+        lambda delta, versions: EventActions(state_delta=delta, artifact_delta=versions),
+        objects,
+        st.dictionaries(st.text(), st.integers(0, 9), max_size=2),
+    ),
     output=values,
     custom_metadata=st.none() | objects,
     long_running_tool_ids=st.none() | st.sets(st.text(), max_size=3),
@@ -66,12 +69,6 @@ def test_events_round_trip_and_a_plan_builds_what_pydantic_would(original):
     assert built == validated == original
     assert repr(built.model_dump()) == repr(original.model_dump())
     assert built.model_dump(exclude_unset=True) == validated.model_dump(exclude_unset=True)
-
-
-def test_the_collector_stops_tracking_plans():
-    plan = plans.prepare(to_document(event("hi"), {"k": [{"a": 1}]}))
-    gc.collect(0)
-    assert not gc.is_tracked(plan)
 
 
 apps, users = st.sampled_from(["a", "a:b"]), st.sampled_from(["", "b"])

@@ -1,207 +1,146 @@
 """Builds Events from documents without validating or deep-copying them.
 
-A plan is prepared once from a document, and each build of it makes a detached Event. A plan is one
-flat tuple of strings, bytes and numbers, in the order that a build takes them. The garbage
-collector stops tracking such a tuple on first sight, so a large cache does not lengthen its pauses.
-
-Each shape, a model class with one set of given fields, gets a builder function, compiled from ADK's
-own annotations as dataclasses compiles an __init__. No stored text enters that source. A document
-with anything unusual goes through pydantic instead, and its plan is the Event itself.
+A plan is prepared once from a document, and each build of it makes a detached Event. A plan is a
+tuple: the number of the builder for the event's shape, then the strings, bytes and numbers that it
+takes, and a tuple of plans for each collection. The garbage collector stops tracking such tuples,
+one level of nesting a pass, so a large cache adds little to its pauses. A document with anything
+unusual goes through pydantic instead, and its plan is the Event itself.
 """
 
 import copy
 import enum
 import functools
 import gc
-import itertools
 import marshal
 import types
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Union, get_args, get_origin
+from typing import Any, Union, get_args, get_origin
 
 from google.adk.events import Event
 from pydantic import BaseModel
 
+from . import builders
+from .builders import Shape, UnusualError
 from .events import Document, validate
 
 Plan = tuple[Any, ...] | Event
 
+_LONGEST_SHARED = 40
+
 Put = Callable[[Any], None]
-Prepare = Callable[[Any, Put], None]
-
-_BUILDER = """
-def build(plan):
-    fields = defaults.copy()
-    {assignments}
-    instance = new(model)
-    set_fields(instance, fields)
-    set_given(instance, given.copy())
-    set_extra(instance, None)
-    set_private(instance, None)
-    {post_init}
-    return instance
-"""
-
-# Plans refer to builders by number: a reference to the function itself would keep them tracked.
-_numbered: dict[int, Any] = {}
-_numbers = itertools.count()
-
-_BUILDER_GLOBALS = {
-    "numbered": _numbered,
-    "loads": marshal.loads,
-    "new": object.__new__,
-    "set_fields": vars(BaseModel)["__dict__"].__set__,
-    "set_given": vars(BaseModel)["__pydantic_fields_set__"].__set__,
-    "set_extra": vars(BaseModel)["__pydantic_extra__"].__set__,
-    "set_private": vars(BaseModel)["__pydantic_private__"].__set__,
-}
-
-
-class _UnusualError(Exception):
-    pass
-
-
-class _Recipe(NamedTuple):
-    prepare: Prepare
-    source: str
-    """An expression that builds the value from `plan`, an iterator."""
+Prepare = Callable[[Any, Put], Shape]
+"""Puts the values of a part of a document in the plan, and returns the shape of that part."""
 
 
 def prepare(document: Document) -> Plan:
-    parts: list[Any] = []
     try:
-        _prepare_model(Event, document, parts.append)
-    except _UnusualError:
+        return _plan(functools.partial(_prepare_model, Event), document)
+    except UnusualError:
         return validate(copy.deepcopy(document))
-    return tuple(parts)
 
 
 def build(plan: Plan) -> Event:
     if isinstance(plan, tuple):
-        parts = iter(plan)
-        event: Event = _numbered[next(parts)](parts)
+        event: Event = builders.by_number[plan[0]](plan)
         return event
     return copy.deepcopy(plan)
 
 
 def build_all(plans: Iterable[Plan]) -> list[Event]:
     if not gc.isenabled():  # perhaps by another thread, which may turn it on at any moment
-        return list(map(build, plans))
+        return [build(plan) for plan in plans]
     # None of this can be garbage yet. Left on, the collector would walk it again and again, and
     # promote it to the oldest generation, whose growth is what brings on full collections.
     gc.disable()
     try:
-        return list(map(build, plans))
+        return [build(plan) for plan in plans]
     finally:
         gc.enable()
 
 
-def _prepare_model(model: type[BaseModel], document: Any, put: Put) -> None:
-    builder, preparers = _shape(model, tuple(_exactly(dict, document)))
-    put(builder)
-    for name, prepare in preparers:
-        prepare(document[name], put)
+def _plan(prepare_value: Prepare, value: Any) -> tuple[Any, ...]:
+    values: list[Any] = []
+    shape = prepare_value(value, values.append)
+    return builders.number_of(shape), *values
 
 
-@functools.cache
-def _shape(model: type[BaseModel], names: tuple[str, ...]) -> tuple[int, list[tuple[str, Prepare]]]:
-    """The number of its builder, and how to prepare each field."""
-    fields = model.model_fields
-    validators = model.__pydantic_decorators__.field_validators.values()
-    converted = {name for validator in validators for name in validator.info.fields}
-    if model.model_config.get("extra") == "allow" or converted.intersection((*names, "*")):
-        raise _UnusualError
-    # Names that this ADK does not know, written by a newer one, are passed over.
-    recipes = {name: _recipe(fields[name].annotation) for name in names if name in fields}
-    sources = {name: recipe.source for name, recipe in recipes.items()}
-    for name, field in fields.items():
-        if name in recipes:
-            continue
-        if field.default_factory:
-            sources[name] = _factory_source(field.default_factory)
-        elif not isinstance(field.default, str | int | float | None):
-            raise _UnusualError  # required, or mutable
-    builder = _compile(model, sources, given=set(recipes))
-    return _number(builder), [(name, recipe.prepare) for name, recipe in recipes.items()]
-
-
-def _compile(model: type[BaseModel], sources: dict[str, str], given: set[str]) -> Any:
-    text = _BUILDER.format(
-        assignments="; ".join(f"fields[{name!r}] = {source}" for name, source in sources.items()),
-        post_init="instance.model_post_init(None)" if model.__pydantic_post_init__ else "",
-    )
-    defaults = {name: field.default for name, field in model.model_fields.items()}
-    names = _BUILDER_GLOBALS | {"model": model, "defaults": defaults, "given": given}
-    exec(text, names)
-    return names["build"]
-
-
-def _number(thing: object) -> int:
-    number = next(_numbers)
-    _numbered[number] = thing
-    return number
-
-
-def _factory_source(factory: Any) -> str:
-    if isinstance(factory, type) and issubclass(factory, BaseModel):
-        return f"numbered[{_shape(factory, ())[0]}](plan)"
-    return "{}" if factory is dict else f"numbered[{_number(factory)}]()"
-
-
-def _recipe(annotation: Any) -> _Recipe:
+def _preparer(annotation: Any) -> Prepare:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Union, types.UnionType):
         choices = [choice for choice in arguments if choice is not type(None)]
         if len(choices) == 1:
-            return _recipe(choices[0])
+            return _preparer(choices[0])
     elif annotation is Any or (origin is dict and arguments == (str, Any)):
-        # marshal makes the copy at C speed. Its bytes never leave this process.
-        return _Recipe(lambda value, put: put(marshal.dumps(value)), "loads(next(plan))")
+        return _prepare_free_form
     elif origin in (list, set):
-        return _collection_recipe(origin, _recipe(arguments[0]))
+        return functools.partial(_prepare_collection, origin, _preparer(arguments[0]))
     elif origin is dict and arguments[0] is str:
-        return _mapping_recipe(_recipe(arguments[1]))
+        return functools.partial(_prepare_mapping, _preparer(arguments[1]))
     elif annotation in (str, bytes, int, float, bool):
-        return _Recipe(lambda value, put: put(_exactly(annotation, value)), "next(plan)")
+        return functools.partial(_prepare_scalar, annotation)
     elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return _Recipe(functools.partial(_prepare_model, annotation), "numbered[next(plan)](plan)")
+        return functools.partial(_prepare_model, annotation)
     elif isinstance(annotation, type) and issubclass(annotation, enum.Enum):
-        return _enum_recipe(list(annotation))
-    raise _UnusualError
+        return functools.partial(_prepare_enum, annotation, [each.value for each in annotation])
+    raise UnusualError
 
 
-def _collection_recipe(collection: Any, item: _Recipe) -> _Recipe:
-    def prepare(items: Any, put: Put) -> None:
-        put(len(_exactly(list, items)))
-        for each in items:
-            item.prepare(each, put)
-
-    source = f"[{item.source} for _ in range(next(plan))]"
-    return _Recipe(prepare, source if collection is list else f"set({source})")
-
-
-def _mapping_recipe(item: _Recipe) -> _Recipe:
-    def prepare(mapping: Any, put: Put) -> None:
-        put(len(_exactly(dict, mapping)))
-        for key, each in mapping.items():
-            put(key)
-            item.prepare(each, put)
-
-    return _Recipe(prepare, f"{{next(plan): {item.source} for _ in range(next(plan))}}")
+@functools.lru_cache(1024)
+def _field_preparers(model: type[BaseModel], names: tuple[str, ...]) -> dict[str, Prepare]:
+    validators = model.__pydantic_decorators__.field_validators.values()
+    converted = {name for validator in validators for name in validator.info.fields}
+    if converted.intersection((*names, "*")):
+        raise UnusualError
+    # Names that this ADK does not know, written by a newer one, are passed over.
+    fields = model.model_fields
+    return {name: _preparer(fields[name].annotation) for name in names if name in fields}
 
 
-def _enum_recipe(members: list[enum.Enum]) -> _Recipe:
-    values = [member.value for member in members]
+def _prepare_model(model: type[BaseModel], document: Any, put: Put) -> Shape:
+    preparers = _field_preparers(model, tuple(_exactly(dict, document)))
+    shapes = [prepare_field(document[name], put) for name, prepare_field in preparers.items()]
+    return builders.Model(model, tuple(preparers), tuple(shapes))
 
-    def prepare(value: Any, put: Put) -> None:
-        if value not in values:
-            raise _UnusualError
-        put(values.index(value))
 
-    return _Recipe(prepare, f"numbered[{_number(members)}][next(plan)]")
+def _prepare_scalar(kind: type, value: Any, put: Put) -> Shape:
+    _exactly(kind, value)
+    put(_shared(value) if kind is str and len(value) <= _LONGEST_SHARED else value)
+    return builders.AS_IS
+
+
+@functools.lru_cache(256)
+def _shared(text: str) -> str:
+    """One object for a role, an author or an invocation id. sys.intern might never free it."""
+    return text
+
+
+def _prepare_free_form(value: Any, put: Put) -> Shape:
+    put(marshal.dumps(value))  # it copies at C speed, and its bytes never leave this process
+    return builders.MARSHALLED
+
+
+def _prepare_enum(kind: type[enum.Enum], values: list[Any], value: Any, put: Put) -> Shape:
+    if value not in values:
+        raise UnusualError
+    put(values.index(value))
+    return kind
+
+
+def _prepare_collection(kind: type, prepare_item: Prepare, items: Any, put: Put) -> Shape:
+    if len(_exactly(list, items)) == 1 and kind is list:  # the parts of most events
+        return builders.ListOfOne(prepare_item(items[0], put))
+    # Each item has a plan of its own, or every length and mixture would be a new shape.
+    put(tuple([_plan(prepare_item, item) for item in items]))
+    return builders.LIST if kind is list else builders.SET
+
+
+def _prepare_mapping(prepare_item: Prepare, mapping: Any, put: Put) -> Shape:
+    pairs = [(key, _plan(prepare_item, item)) for key, item in _exactly(dict, mapping).items()]
+    put(tuple([each for pair in pairs for each in pair]))
+    return builders.MAPPING
 
 
 def _exactly(kind: type, value: Any) -> Any:
     if type(value) is not kind:
-        raise _UnusualError
+        raise UnusualError
     return value
