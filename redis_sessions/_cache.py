@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from ._store.keys import Ids, Place
 
 _ENTRY_BYTES = 640
-# The allocator rounds each object up, and a list holds a pointer to it.
-_OBJECT_BYTES = 8
+# The allocator rounds each object up to a multiple of this.
+_OBJECT_BYTES = 16
 
 
 @dataclass(slots=True)
@@ -39,13 +39,14 @@ def weigh(value: Any) -> int:
     if kind is bytes or kind is str:
         return size
     if kind is tuple and tuple not in map(type, value):  # a key, or the plan of most events
-        return size + sum(map(sys.getsizeof, value))
+        return size + sum(map(sys.getsizeof, value)) + _OBJECT_BYTES * len(value)
     if kind is tuple or kind is list or kind is set:
         return size + sum(map(weigh, value))
     if kind is dict:
         return size + sum(map(weigh, value)) + sum(map(weigh, value.values()))
     if isinstance(value, BaseModel):
         size += sys.getsizeof(value.__dict__) + sys.getsizeof(value.model_fields_set)
+        size += 4 * _OBJECT_BYTES  # each of those is an object and a table
         return size + sum([weigh(each) for each in value.__dict__.values() if each is not None])
     return size
 

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import gc
+import math
 import pickle
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,6 +18,7 @@ from support.helpers import event
 from redis_sessions._cache import weigh
 from redis_sessions._codec import builders, plans
 from redis_sessions._codec.events import to_document
+from redis_sessions._codec.values import pack, unpack
 
 
 def plan_of(original):
@@ -77,6 +80,31 @@ def test_the_collector_stops_tracking_plans():
 
 def test_the_parts_of_a_plan_count_towards_its_weight():
     assert weigh(plan_of(rich_event(3, "x" * 10_000))) > 20_000
+
+
+@pytest.mark.parametrize("built", [False, True], ids=["plans", "shared_events"])
+@pytest.mark.parametrize("length", [8, 16])  # 16 letters waste the most of their last block
+def test_weight_covers_what_the_allocator_rounds_up(length, built):
+    def packed(number):
+        names = ("id", "author", "invocation_id", "branch", "error_code", "error_message")
+        texts = {name: f"{index}{number}".ljust(length, "x") for index, name in enumerate(names)}
+        return pack(to_document(Event(**texts), {}))
+
+    def item(payload):
+        plan = plans.prepare(unpack(payload))
+        return plans.build(plan) if built else plan
+
+    payloads = [packed(number) for number in range(2000)]
+    item(payloads[0])  # compiles the builder
+    gc.collect()  # empties the free lists, whose objects would go untraced
+    tracemalloc.start()
+    try:
+        items = [item(payload) for payload in payloads]
+        traces = tracemalloc.take_snapshot().traces
+    finally:
+        tracemalloc.stop()
+    allocated = sum(math.ceil(trace.size / 16) * 16 for trace in traces)
+    assert allocated <= sum(map(weigh, items)) < 1.5 * allocated
 
 
 def test_the_number_of_parts_makes_no_new_builders():
