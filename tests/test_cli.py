@@ -137,7 +137,15 @@ async def test_an_error_is_one_line(url, args, status, cause):
     assert cause in line and "hunter2" not in line
 
 
-async def test_watch_prints_changes_until_interrupted(extremes):
+@pytest.fixture
+def interruptible_children():
+    """A shell's background job ignores SIGINT, and so would whatever it starts."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+async def test_watch_prints_changes_until_interrupted(extremes, interruptible_children):
     service = extremes.service()
     watchers = [
         await asyncio.create_subprocess_exec(
