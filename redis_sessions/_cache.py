@@ -1,5 +1,6 @@
 """This process's decoded events. The store validates an entry each time that it is used."""
 
+import functools
 import sys
 import threading
 from collections import OrderedDict
@@ -14,6 +15,7 @@ from ._store.keys import Ids, Place
 _ENTRY_BYTES = 640
 # The allocator rounds each object up to a multiple of this.
 _OBJECT_BYTES = 16
+_SCALARS = frozenset({str, bytes, int, float, bool})
 
 
 @dataclass(slots=True)
@@ -30,13 +32,15 @@ class Run:
     """
     length: int
     size: int
+    decoded: int = 0
+    """No item before this index is packed."""
 
 
 def weigh(value: Any) -> int:
     """Bytes of memory, counting whatever is shared as if it were not."""
     size = sys.getsizeof(value) + _OBJECT_BYTES
-    kind = type(value)
-    if kind is bytes or kind is str:
+    kind: type = type(value)
+    if kind in _SCALARS:
         return size
     if kind is tuple and tuple not in map(type, value):  # a key, or the plan of most events
         return size + sum(map(sys.getsizeof, value)) + _OBJECT_BYTES * len(value)
@@ -44,11 +48,27 @@ def weigh(value: Any) -> int:
         return size + sum(map(weigh, value))
     if kind is dict:
         return size + sum(map(weigh, value)) + sum(map(weigh, value.values()))
-    if isinstance(value, BaseModel):
-        size += sys.getsizeof(value.__dict__) + sys.getsizeof(value.model_fields_set)
+    if hasattr(kind, "__pydantic_fields__"):  # a model; isinstance is slow on those
+        fields, given = value.__dict__, value.__pydantic_fields_set__
+        size += sys.getsizeof(fields) + sys.getsizeof(given)
         size += 4 * _OBJECT_BYTES  # each of those is an object and a table
-        return size + sum([weigh(each) for each in value.__dict__.values() if each is not None])
+        for name, weight in _default_weights(kind):
+            if name not in given:
+                size += weight
+        return size + sum(map(weigh, map(fields.get, given)))
     return size
+
+
+@functools.cache
+def _default_weights(model: type[BaseModel]) -> list[tuple[str, int]]:
+    """Most of an event's objects are empty defaults, which need weighing only once."""
+    weights = []
+    for name, field in model.model_fields.items():
+        if isinstance(field.default_factory, type):
+            weights.append((name, weigh(field.default_factory())))
+        elif field.default is not None:
+            weights.append((name, weigh(field.default)))
+    return weights
 
 
 class EventCache:
@@ -64,7 +84,7 @@ class EventCache:
             if run is None:
                 return None
             self._runs.move_to_end(place.ids)
-            return Run(run.birth, run.first, run.last, run.items, run.length, run.size)
+            return Run(run.birth, run.first, run.last, run.items, run.length, run.size, run.decoded)
 
     def put(self, place: Place, birth: str, first: int, last: str, items: Sequence[Any]) -> None:
         if self._max_bytes:
@@ -102,6 +122,8 @@ class EventCache:
     def _grow(self, ids: Ids, run: Run, growth: int) -> None:
         run.size += growth
         self.size += growth
+        while run.decoded < run.length and type(run.items[run.decoded]) is not bytes:
+            run.decoded += 1
         self._runs.move_to_end(ids)
         if run.size > self._max_bytes:
             self._drop(ids)  # rather than all the others first

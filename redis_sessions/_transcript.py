@@ -103,15 +103,14 @@ class Transcript:
 
     def _cached(self, place: Place, run: Run, start: int) -> list[Any]:
         """The items of `run` from `start` on, all decoded."""
-        items = run.items[start : run.length]
-        if bytes not in map(type, items):
-            return items
+        unchecked = max(start, run.decoded)
         decoded = {
             index: self._item(unpack(item))
-            for index, item in enumerate(items, start)
+            for index, item in enumerate(run.items[unchecked : run.length], unchecked)
             if type(item) is bytes
         }
-        self.cache.settle(place, run.items, decoded)
+        if decoded:
+            self.cache.settle(place, run.items, decoded)
         return run.items[start : run.length]
 
     async def _gather(self, place: Place, reading: Reading, run: Run | None) -> list[Any] | None:

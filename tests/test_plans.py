@@ -94,7 +94,17 @@ def test_weight_covers_what_the_allocator_rounds_up(length, built):
         plan = plans.prepare(unpack(payload))
         return plans.build(plan) if built else plan
 
-    payloads = [packed(number) for number in range(2000)]
+    assert_weight_covers_memory(item, [packed(number) for number in range(2000)])
+
+
+@pytest.mark.parametrize("load", [Event.model_validate, lambda d: plans.build(plans.prepare(d))])
+def test_weight_covers_the_fields_given_and_the_defaults(load):
+    rich = rich_event(3, "x" * 100)
+    payloads = [pack(to_document(rich, rich.actions.state_delta))] * 300
+    assert_weight_covers_memory(lambda payload: load(unpack(payload)), payloads)
+
+
+def assert_weight_covers_memory(item, payloads):
     item(payloads[0])  # compiles the builder
     gc.collect()  # empties the free lists, whose objects would go untraced
     tracemalloc.start()
