@@ -98,7 +98,7 @@ def test_weight_covers_what_the_allocator_rounds_up(length, built):
 
 
 @pytest.mark.parametrize("load", [Event.model_validate, lambda d: plans.build(plans.prepare(d))])
-def test_weight_covers_the_fields_given_and_the_defaults(load):
+def test_weight_covers_the_nested_fields_of_a_shared_event(load):
     rich = rich_event(3, "x" * 100)
     payloads = [pack(to_document(rich, rich.actions.state_delta))] * 300
     assert_weight_covers_memory(lambda payload: load(unpack(payload)), payloads)
