@@ -78,6 +78,20 @@ def test_the_collector_stops_tracking_plans():
     assert not gc.is_tracked(nested)
 
 
+def test_the_collector_never_has_to_come_back_to_a_copy():
+    plan = plan_of(event("hi"))
+    gc.collect()
+    holder = {"events": plans.build_all([plan] * gc.get_threshold()[0])}
+    gc.collect(0)
+    numbers = {
+        id(part): n for n, each in enumerate(holder["events"]) for part in mutable_parts(each)
+    }
+    # What it comes back to, it moves to the end of its list.
+    order = [numbers[id(each)] for each in gc.get_objects() if id(each) in numbers]
+    assert len(order) > 10 * len(holder["events"])
+    assert order == sorted(order)
+
+
 def test_the_parts_of_a_plan_count_towards_its_weight():
     assert weigh(plan_of(rich_event(3, "x" * 10_000))) > 20_000
 

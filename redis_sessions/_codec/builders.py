@@ -1,6 +1,9 @@
 """Compiles a function for each shape of event, as dataclasses compiles an __init__.
 
 The source is made of ADK's own field names. No stored text enters it.
+
+A builder makes each container before its contents. The garbage collector goes through objects in
+that order, and must come back to any that it meets before their owner.
 """
 
 import enum
@@ -79,8 +82,10 @@ def number_of(shape: Shape) -> int:
 
 
 @functools.cache
-def _defaults(model: type[BaseModel]) -> dict[str, Any]:
+def _defaults(model: type[BaseModel], nested_field: str | None) -> dict[str, Any]:
     defaults = {name: field.default for name, field in model.model_fields.items()}
+    if nested_field:  # the collector learns of a dict only once it holds a container
+        defaults[nested_field] = []
     # Copies of an object's __dict__ share its keys, so are smaller, unless it has very many.
     holder_class = type("Holder", (), {})
     for _ in range(30):  # CPython leaves each new object less room to spare than the last
@@ -88,6 +93,13 @@ def _defaults(model: type[BaseModel]) -> dict[str, Any]:
         for name, default in defaults.items():
             setattr(holder, name, default)
     return min(defaults, vars(holder), key=sys.getsizeof)
+
+
+def _first_nested_field(shape: Model) -> str | None:
+    """A field that the builder will set to something that can hold other objects."""
+    given = [name for name, each in zip(shape.given, shape.shapes, strict=True) if each != AS_IS]
+    made = [name for name, field in shape.model.model_fields.items() if field.default_factory]
+    return min(made or given, default=None)
 
 
 class _Source:
@@ -111,7 +123,10 @@ class _Source:
         if isinstance(shape, Model):
             return self._model(shape)
         if isinstance(shape, ListOfOne):
-            return f"[{self._expression(shape.item)}]"
+            items = f"items{len(self._lines)}"
+            self._lines.append(f"{items} = [None]")
+            self._lines.append(f"{items}[0] = {self._expression(shape.item)}")
+            return items
         value = f"value{len(self._values)}"
         self._values.append(value)
         return shape.format(value) if isinstance(shape, str) else f"{self._name([*shape])}[{value}]"
@@ -122,8 +137,9 @@ class _Source:
         if not fits_a_blank or model.model_config.get("extra") == "allow":
             raise UnusualError
         instance, fields = f"instance{len(self._lines)}", f"fields{len(self._lines)}"
+        defaults = _defaults(model, _first_nested_field(shape))
         add(f"{instance} = new(Blank)")
-        add(f"{instance}.__dict__ = {fields} = {self._name(_defaults(model))}.copy()")
+        add(f"{instance}.__dict__ = {fields} = {self._name(defaults)}.copy()")
         add(f"{instance}.__pydantic_fields_set__ = {set(shape.given)!r}")
         add(f"{instance}.__pydantic_extra__ = {instance}.__pydantic_private__ = None")
         add(f"{instance}.__class__ = {self._name(model)}")

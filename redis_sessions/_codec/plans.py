@@ -53,9 +53,13 @@ def build_all(plans: Iterable[Plan]) -> list[Event]:
     # promote it to the oldest generation, whose growth is what brings on full collections.
     gc.disable()
     try:
-        return [build(plan) for plan in plans]
+        events = [build(plan) for plan in plans]
     finally:
         gc.enable()
+    # An allocation, to set off the collection that is now due. Later, the list may belong only to
+    # something newer, and the collector would have to come back to every copy.
+    set()  # noqa: B018
+    return events
 
 
 def _plan(prepare_value: Prepare, value: Any) -> tuple[Any, ...]:
