@@ -2,8 +2,8 @@
 
 The source is made of ADK's own field names. No stored text enters it.
 
-A builder makes each container before its contents. The garbage collector goes through objects in
-that order, and must come back to any that it meets before their owner.
+A builder makes each model, its __dict__ and its lists before what they hold. The garbage collector
+goes through objects from the oldest, and must come back to any that it meets before their owner.
 """
 
 import enum
@@ -84,7 +84,8 @@ def number_of(shape: Shape) -> int:
 @functools.cache
 def _defaults(model: type[BaseModel], nested_field: str | None) -> dict[str, Any]:
     defaults = {name: field.default for name, field in model.model_fields.items()}
-    if nested_field:  # the collector learns of a dict only once it holds a container
+    if nested_field:
+        # The builder overwrites this. Without a container in it, a dict is not tracked yet.
         defaults[nested_field] = []
     # Copies of an object's __dict__ share its keys, so are smaller, unless it has very many.
     holder_class = type("Holder", (), {})
@@ -95,8 +96,8 @@ def _defaults(model: type[BaseModel], nested_field: str | None) -> dict[str, Any
     return min(defaults, vars(holder), key=sys.getsizeof)
 
 
-def _first_nested_field(shape: Model) -> str | None:
-    """A field that the builder will set to something that can hold other objects."""
+def _any_nested_field(shape: Model) -> str | None:
+    """A field that the builder sets, if the model may come to hold more than scalars."""
     given = [name for name, each in zip(shape.given, shape.shapes, strict=True) if each != AS_IS]
     made = [name for name, field in shape.model.model_fields.items() if field.default_factory]
     return min(made or given, default=None)
@@ -137,7 +138,7 @@ class _Source:
         if not fits_a_blank or model.model_config.get("extra") == "allow":
             raise UnusualError
         instance, fields = f"instance{len(self._lines)}", f"fields{len(self._lines)}"
-        defaults = _defaults(model, _first_nested_field(shape))
+        defaults = _defaults(model, _any_nested_field(shape))
         add(f"{instance} = new(Blank)")
         add(f"{instance}.__dict__ = {fields} = {self._name(defaults)}.copy()")
         add(f"{instance}.__pydantic_fields_set__ = {set(shape.given)!r}")

@@ -56,8 +56,8 @@ def build_all(plans: Iterable[Plan]) -> list[Event]:
         events = [build(plan) for plan in plans]
     finally:
         gc.enable()
-    # An allocation, to set off the collection that is now due. Later, the list may belong only to
-    # something newer, and the collector would have to come back to every copy.
+    # An allocation sets off the collection that is due, while this frame holds the list. Held only
+    # by a newer object, it would cost a second pass over every copy: see builders.py.
     set()  # noqa: B018
     return events
 
