@@ -13,9 +13,9 @@ from pydantic import BaseModel
 from ._store.keys import Ids, Place
 
 _ENTRY_BYTES = 640
-# The allocator rounds each object up to a multiple of this.
-_OBJECT_BYTES = 16
-_SCALARS = frozenset({str, bytes, int, float, bool})
+# The most that the allocator adds to one object.
+_ROUNDING_BYTES = 16
+_SCALARS = frozenset({bytes, int, float, bool})
 
 
 @dataclass(slots=True)
@@ -32,18 +32,19 @@ class Run:
     """
     length: int
     size: int
-    decoded: int = 0
+    decoded_until: int = 0
     """No item before this index is packed."""
 
 
 def weigh(value: Any) -> int:
     """Bytes of memory, counting whatever is shared as if it were not."""
-    size = sys.getsizeof(value) + _OBJECT_BYTES
+    size = sys.getsizeof(value) + _ROUNDING_BYTES
     kind: type = type(value)
+    if kind is str:
+        # Once a reader has turned it into JSON, Python keeps its UTF-8 beside it.
+        return size if value.isascii() else size + len(value.encode()) + _ROUNDING_BYTES
     if kind in _SCALARS:
         return size
-    if kind is tuple and tuple not in map(type, value):  # a key, or the plan of most events
-        return size + sum(map(sys.getsizeof, value)) + _OBJECT_BYTES * len(value)
     if kind is tuple or kind is list or kind is set:
         return size + sum(map(weigh, value))
     if kind is dict:
@@ -51,7 +52,9 @@ def weigh(value: Any) -> int:
     if hasattr(kind, "__pydantic_fields__"):  # a model; isinstance is slow on those
         fields, given = value.__dict__, value.__pydantic_fields_set__
         size += sys.getsizeof(fields) + sys.getsizeof(given)
-        size += 4 * _OBJECT_BYTES  # each of those is an object and a table
+        size += 4 * _ROUNDING_BYTES  # the dict and the set each have a separate table
+        if value.__pydantic_extra__ is not None:
+            size += weigh(value.__pydantic_extra__)
         for name, weight in _default_weights(kind):
             if name not in given:
                 size += weight
@@ -84,7 +87,9 @@ class EventCache:
             if run is None:
                 return None
             self._runs.move_to_end(place.ids)
-            return Run(run.birth, run.first, run.last, run.items, run.length, run.size, run.decoded)
+            return Run(
+                run.birth, run.first, run.last, run.items, run.length, run.size, run.decoded_until
+            )
 
     def put(self, place: Place, birth: str, first: int, last: str, items: Sequence[Any]) -> None:
         if self._max_bytes:
@@ -109,8 +114,9 @@ class EventCache:
         sizes, growth = {index: weigh(item) for index, item in decoded.items()}, 0
         with self._mutex:
             for index, item in decoded.items():
-                growth += sizes[index] - weigh(items[index])  # 0 if another thread was first
-                items[index] = item
+                if type(items[index]) is bytes:  # or another thread was first
+                    growth += sizes[index] - weigh(items[index])
+                    items[index] = item
             run = self._runs.get(place.ids)
             if run and run.items is items:
                 self._grow(place.ids, run, growth)
@@ -122,8 +128,8 @@ class EventCache:
     def _grow(self, ids: Ids, run: Run, growth: int) -> None:
         run.size += growth
         self.size += growth
-        while run.decoded < run.length and type(run.items[run.decoded]) is not bytes:
-            run.decoded += 1
+        while run.decoded_until < run.length and type(run.items[run.decoded_until]) is not bytes:
+            run.decoded_until += 1
         self._runs.move_to_end(ids)
         if run.size > self._max_bytes:
             self._drop(ids)  # rather than all the others first

@@ -103,7 +103,7 @@ class Transcript:
 
     def _cached(self, place: Place, run: Run, start: int) -> list[Any]:
         """The items of `run` from `start` on, all decoded."""
-        unchecked = max(start, run.decoded)
+        unchecked = max(start, run.decoded_until)
         decoded = {
             index: self._item(unpack(item))
             for index, item in enumerate(run.items[unchecked : run.length], unchecked)

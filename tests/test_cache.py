@@ -10,8 +10,10 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 from support.backend import Backend
 from support.helpers import NO_EVENTS, SESSION, USER, event, eventually, run_async, texts, write
 
+from redis_sessions._cache import EventCache
 from redis_sessions._codec import plans
 from redis_sessions._marker import Marker
+from redis_sessions._store.keys import KeySpace
 
 SHARING = pytest.mark.parametrize("share", [False, True], ids=["copied", "shared"])
 
@@ -173,19 +175,24 @@ async def test_only_share_events_hands_out_the_same_objects(backend):
 
 
 @SHARING
-@pytest.mark.parametrize("words", [1, 500])
-async def test_cache_bytes_bounds_real_memory(start_server, share, words):
+@pytest.mark.parametrize(
+    "text",
+    [" ", "tea " * 350, "café " * 300, "茶" * 300],
+    ids=["short", "ascii", "latin", "chinese"],
+)
+async def test_cache_bytes_bounds_real_memory(start_server, share, text):
     limit = 300_000
     async with Backend.on(start_server()) as backend:
         writer = backend.service(cache_bytes=0)
         for number in range(100):
-            lines = (f"{line} " * words for line in range(20))
+            lines = (f"{line}{text}" for line in range(20))
             await conversation(writer, *lines, session_id=str(number))
         reader = backend.service(cache_bytes=limit, share_events=share)
         tracemalloc.start()
         try:
             for number in range(100):
-                await reader.get_session(**USER, session_id=str(number))
+                # As ADK's server does. Python then keeps each text's UTF-8 beside it.
+                (await reader.get_session(**USER, session_id=str(number))).model_dump_json()
             gc.collect()
             full = tracemalloc.get_traced_memory()[0]
             reader._parts.transcript.cache._runs.clear()
@@ -203,6 +210,18 @@ async def test_own_appends_weigh_the_same_as_fetched_events_once_read(backend, s
     unread = writer._parts.transcript.cache.size
     await asyncio.gather(read(writer), read(writer), read(reader))
     assert unread < writer._parts.transcript.cache.size == reader._parts.transcript.cache.size
+
+
+def test_the_slower_of_two_threads_that_decode_an_event_changes_nothing():
+    cache, place = EventCache(10_000), KeySpace("rs", 1, 0).place("app", "user", "session")
+    cache.put(place, "birth", 1, "last", [b"packed"])
+    items, first, second = cache.get(place).items, event("茶" * 100), event("茶" * 100)
+    cache.settle(place, items, {0: first})
+    size = cache.size
+    first.model_dump_json()
+    cache.settle(place, items, {0: second})
+    assert cache.size == size
+    assert items[0] is first
 
 
 async def test_a_session_larger_than_the_cache_is_still_read_whole(backend):

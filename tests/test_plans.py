@@ -10,6 +10,8 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from fastapi.openapi.models import APIKey
+from google.adk.auth import AuthConfig
 from google.adk.events import Event, EventActions
 from google.genai import types
 from pydantic import BaseModel
@@ -78,7 +80,7 @@ def test_the_collector_stops_tracking_plans():
     assert not gc.is_tracked(nested)
 
 
-def test_the_collector_never_has_to_come_back_to_a_copy():
+def test_the_collector_takes_copies_of_a_text_event_in_one_pass():
     plan = plan_of(event("hi"))
     gc.collect()
     holder = {"events": plans.build_all([plan] * gc.get_threshold()[0])}
@@ -116,6 +118,12 @@ def test_weight_covers_the_nested_fields_of_a_shared_event(load):
     rich = rich_event(3, "x" * 100)
     payloads = [pack(to_document(rich, rich.actions.state_delta))] * 300
     assert_weight_covers_memory(lambda payload: load(unpack(payload)), payloads)
+
+
+def test_fields_that_a_model_does_not_declare_count_towards_its_weight():
+    scheme = APIKey(**{"in": "header", "name": "key", "x-notes": "x" * 50_000})
+    actions = EventActions(requested_auth_configs={"call": AuthConfig(auth_scheme=scheme)})
+    assert weigh(plan_of(Event(author="barista", actions=actions))) > 50_000
 
 
 def assert_weight_covers_memory(item, payloads):
