@@ -191,7 +191,7 @@ async def test_cache_bytes_bounds_real_memory(start_server, share, text):
         tracemalloc.start()
         try:
             for number in range(100):
-                # As ADK's server does. Python then keeps each text's UTF-8 beside it.
+                # Once a text has been made JSON, Python keeps its UTF-8 beside it.
                 (await reader.get_session(**USER, session_id=str(number))).model_dump_json()
             gc.collect()
             full = tracemalloc.get_traced_memory()[0]
