@@ -1,8 +1,5 @@
 """Archived sessions and outlines must open in every later release. Never regenerate the dump."""
 
-import contextlib
-import sqlite3
-
 import pytest
 from support import dumps
 from support.helpers import APP, SESSION, USER, event, texts
@@ -13,12 +10,10 @@ SAID = [f"{who}{number}" for number in range(1, 11) for who in "qa"]
 
 
 @pytest.mark.parametrize("store", dumps.STORES)
-async def test_an_archived_session_and_an_outline_open_whole(server, tmp_path, store):
+async def test_an_archived_session_and_an_outline_open_whole(server, sqlite, store):
     url, keys = dumps.load(server, "dumps/archive.jsonl", store)
-    with contextlib.closing(sqlite3.connect(tmp_path / "archive.db")) as database:
-        database.executescript((dumps.TESTS / "dumps/archive.sql").read_text())
-    archive = f"sqlite:///{tmp_path}/archive.db"
-    async with RedisSessionService(url, encryption_keys=keys, archive=archive) as service:
+    dumps.load_archive(sqlite, "dumps/archive.sql")
+    async with RedisSessionService(url, encryption_keys=keys, archive=sqlite.url) as service:
         session = await service.get_session(**SESSION)
         assert (texts(session.events), session.state) == (SAID, {"table": 4})
         await service.append_events(session, [session.events[0], event("more")])

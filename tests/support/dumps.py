@@ -1,6 +1,8 @@
 """Loads what an earlier version stored."""
 
+import contextlib
 import json
+import sqlite3
 from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
@@ -16,3 +18,8 @@ def load(server, dump, store):
         server.admin.execute_command(*(word.encode("latin-1") for word in json.loads(line)))
     query, keys = STORES[store]
     return f"{server.url}?{query}&reject=*", keys
+
+
+def load_archive(database, dump):
+    with contextlib.closing(sqlite3.connect(database.url.removeprefix("sqlite:///"))) as opened:
+        opened.executescript((TESTS / dump).read_text())
