@@ -2,21 +2,16 @@
 
 import asyncio
 import bisect
-import contextlib
 import functools
 import gc
 import itertools
-import tempfile
 import time
 from collections.abc import Awaitable
-from pathlib import Path
 
 import compacted
 from compacted import COLD, IN_MEMORY, LONG, SHORT, WARM
-from rollout import release
-from rollout.replica import Replica
 from support.servers import Server
-from timing import Samples, interleave, milliseconds, print_table, target
+from timing import Samples, interleave, milliseconds, print_table, target, timed
 from workload import APP, words
 
 from redis_sessions import RedisSessionService, SkipCompacted
@@ -24,34 +19,23 @@ from redis_sessions import RedisSessionService, SkipCompacted
 LISTED = (10, 100, 1000)
 APP_KEYS = 1000
 READ_EVENTS = 10_000
-OURS, RELEASED = "This version", "Released version"
 
 
 async def listing_times(url: str, rounds: int) -> dict[tuple[str, int], Samples]:
-    """The released version comes from git history, so a copy without it has only our times."""
-    async with contextlib.AsyncExitStack() as stack:
-        versions = {OURS: Replica(url)}
-        stack.push_async_callback(versions[OURS].close)
-        if release.is_in_history():
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            child = stack.enter_context(
-                contextlib.closing(release.Release(release.install(folder)))
-            )
-            versions[RELEASED] = await child.replica(url)
-
-        create = functools.partial(versions[OURS].create, app_name="listed")
+    async with RedisSessionService(url) as service:
+        create = functools.partial(service.create_session, app_name="listed")
         # One value in ten is a list, of which each session needs a copy of its own.
         shared = {f"app:key{n}": words(3) if n % 10 else words(3).split() for n in range(APP_KEYS)}
         await create(user_id="first", state=shared)
         for count in LISTED:
             for _ in range(count):
                 await create(user_id=f"has{count}", state={"topic": words(2)})
-        samplers = {}
-        for name, version in versions.items():
-            listing = functools.partial(version.seconds_for, "list_sessions", app_name="listed")
-            await listing(user_id="first")
-            for count in LISTED:
-                samplers[name, count] = functools.partial(listing, user_id=f"has{count}")
+
+        def listing(user_id: str) -> Awaitable[float]:
+            return timed(service.list_sessions(app_name="listed", user_id=user_id))
+
+        await listing("first")
+        samplers = {("redis-sessions", n): functools.partial(listing, f"has{n}") for n in LISTED}
         return await interleave(samplers, rounds)
 
 
@@ -129,9 +113,6 @@ async def measure(server: Server, rounds: int) -> None:
         ("The same with no outline yet", "none", f"{growth(compacted.FIRST):.2f}", "paid once"),
         target(f"Times faster than in memory, {LONG:,} events", lead, least=20),
     ]
-    if (RELEASED, most := LISTED[-1]) in listing:
-        gain = listing[RELEASED, most].p50 / listing[OURS, most].p50
-        rows.append(target(f"Listing {most:,}: times faster than released", gain, least=10))
     for name in "Warm", "Cold":
         held = 1000 * blocking[name][0].p50
         rows.append(target(f"{name} read: ms that our work holds the loop", held, most=20))

@@ -55,8 +55,6 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.parent.name == "contract":
             item.add_marker("every_backend")
-        if "released" in item.fixturenames:  # so that only one worker installs the release
-            item.add_marker(pytest.mark.xdist_group("released"))
     yield  # -k goes first, so a test that is asked for on one back end runs there
     if not config.getoption("every_backend"):
         left_out = matrix.repeats(items)

@@ -20,8 +20,7 @@ if redis.call('HGET', keys.head, 'archiving') ~= args.copy or session.last ~= ar
   return { 'changed' }
 end
 
--- Release 0.1 would call the session damaged, and advise deleting it.
-redis.call('HSET', keys.layout, 'format', call.ARCHIVED_FORMAT)
+call.record_layout()
 redis.call('HSET', keys.head, 'archived', args.copy,
   'hashes', redis.call('EXISTS', keys.session_state))
 redis.call('HDEL', keys.head, 'archiving', 'outline', 'outline:last', 'outline:start')

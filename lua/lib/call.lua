@@ -11,8 +11,8 @@ call.now = tonumber(clock[1]) * 1000 + math.floor(tonumber(clock[2]) / 1000)
 -- A script that reads many things stops once its reply has this many bytes.
 call.SLICE_BYTES = 1048576
 
--- The format of a slot that may have archived sessions, which release 0.1 must refuse.
-call.ARCHIVED_FORMAT = call.settings.format .. '+archive'
+-- Data in these formats is valid as it stands. The first write to a slot records our own.
+local OPENS = { ['1'] = true, ['1+archive'] = true, [call.settings.format] = true }
 
 -- tostring would round to 14 digits.
 function call.digits(number)
@@ -25,9 +25,8 @@ call.stored_feed_ttl, call.stored_key = tonumber(layout[3] or ''), layout[4] or 
 -- The reply for a replica that would misread this slot, or nil.
 function call.disagreement()
   local ours = call.settings
-  local format = layout[1] == call.ARCHIVED_FORMAT and ours.format or layout[1]
-  if format and (format ~= ours.format or layout[2] ~= ours.partitions) then
-    return { 'layout', format, layout[2] }
+  if layout[1] and (not OPENS[layout[1]] or layout[2] ~= ours.partitions) then
+    return { 'layout', OPENS[layout[1]] and ours.format or layout[1], layout[2] }
   end
   -- Nothing here can object to a wrong partition count, so the app's own slot must be asked.
   if not layout[1] and ours.expects_layout then
@@ -42,12 +41,13 @@ end
 
 function call.record_layout()
   local ours = call.settings
-  if call.stored_feed_ttl ~= ours.feed_ttl then
-    if call.stored_feed_ttl then note_last_use(call.stored_feed_ttl) end
-    redis.call('HSET', keys.layout,
-      'format', layout[1] or ours.format, 'partitions', ours.partitions, 'feed_ttl', ours.feed_ttl)
-    call.stored_feed_ttl = ours.feed_ttl
+  if call.stored_feed_ttl == ours.feed_ttl and layout[1] == ours.format then return end
+  if call.stored_feed_ttl and call.stored_feed_ttl ~= ours.feed_ttl then
+    note_last_use(call.stored_feed_ttl)
   end
+  redis.call('HSET', keys.layout,
+    'format', ours.format, 'partitions', ours.partitions, 'feed_ttl', ours.feed_ttl)
+  layout[1], call.stored_feed_ttl = ours.format, ours.feed_ttl
 end
 
 -- For any write to a feed. A deletion in an app that was never written does not fix its layout.

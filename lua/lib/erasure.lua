@@ -23,7 +23,7 @@ function erasure.of_session(notice, was_stored)
       found = true
       fields[OVERWRITTEN], fields[NOTICE], fields[SESSION] = '[]', notice, 'erased'
     elseif was_stored and not fields[SESSION] then
-      -- Release 0.1 does not say whose values an entry holds, so the feed is cut behind it.
+      -- Format 1 has entries that do not say whose values they hold. The feed is cut behind them.
       first_kept, found = i + 1, true
     end
   end

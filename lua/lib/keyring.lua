@@ -29,7 +29,7 @@ local function hash_refusal(hash)
 end
 
 -- The reply that refuses a write, or nil. While keys rotate, every replica holds the one that last
--- wrote to the partition's sessions. Release 0.1 does not record it, so state is looked at too.
+-- wrote to the partition's sessions. Format 1 may not record it, so state is looked at too.
 function keyring.refusal(state_hashes)
   local refusal = call.stored_key and redis.call('EXISTS', keys.partition_by_time) == 1
     and refusal_unless_held(call.stored_key)

@@ -46,8 +46,7 @@ class Subscription:
         self._held: dict[int, list[FeedEntry]] = {}
         """Messages from the start of a feed on, which wait until its lifetimes are read again."""
         self._channels = {backend.keys.channel(feed.key): i for i, feed in enumerate(self._feeds)}
-        self._users_subject = ("changes", owner.app, owner.user, len(self._feeds))
-        self._subject: tuple[object, ...] = self._users_subject
+        self._subject: tuple[object, ...] = ("changes", owner.app, owner.user, len(self._feeds))
         if owner.session is not None:
             self._subject += (owner.session,)
         self._positions: list[Position] = []
@@ -99,10 +98,7 @@ class Subscription:
 
     async def _start_from(self, after: str | None) -> None:
         if after is not None:
-            try:
-                self._positions = from_cursor(self._subject, after, _POSITIONS)
-            except ValueError:  # release 0.1 names no session in a cursor
-                self._positions = from_cursor(self._users_subject, after, _POSITIONS)
+            self._positions = from_cursor(self._subject, after, _POSITIONS)
             if len(self._positions) != len(self._feeds):
                 raise ValueError("The cursor is not valid: it came from a different query")
         for group in self._by_partition(range(len(self._feeds))):

@@ -162,10 +162,9 @@ async def export(
     backend.owner(apps[0], user)  # a bad id is refused before any output
     source, stripped, unreadable, written = OwnStore(backend, apps, selection), 0, 0, 0
     total = await source.count_sessions() if selection == Selection() else None
-    has_more = not sessions_only and await source.has_artifacts_or_memory()
     with showing_progress("Exporting sessions", total) as step:
-        click.echo(jsonl.start(jsonl.WITH_COMPANIONS if has_more else jsonl.SESSIONS_ONLY))
-        async for copy in source.copies() if has_more else source.sessions_and_state():
+        click.echo(jsonl.START)
+        async for copy in source.sessions_and_state() if sessions_only else source.copies():
             if isinstance(copy, Unreadable):
                 unreadable += 1
                 warn(f"Could not export {copy}: {copy.cause}")

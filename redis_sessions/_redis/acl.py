@@ -13,9 +13,9 @@ from .endpoint import Endpoint
 COMMANDS = (
     *("eval", "evalsha", "ping", "info", "select", "time", "wait", "cluster|slots"),
     *("publish", "subscribe", "unsubscribe"),
-    *("exists", "persist", "pexpireat", "pttl", "rename", "scan", "set", "type", "unlink"),
+    *("exists", "persist", "pexpireat", "pttl", "rename", "scan", "type", "unlink"),
     *("hdel", "hexists", "hget", "hgetall", "hkeys", "hmget", "hset"),
-    *("lrange", "lset", "rpush"),
+    *("lrange", "rpush"),
     *("xadd", "xlen", "xrange", "xrevrange", "xtrim"),
     *("zadd", "zcard", "zcount", "zrange", "zrank", "zrem", "zscan"),
 )

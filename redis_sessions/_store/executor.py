@@ -22,7 +22,7 @@ from .calls import ScriptCall, encode, script_of
 from .keys import APP_PARTITION, KeySpace, Owner
 from .types import Outcome, Write, new_write_id
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Checking the ACL on every write would add a fifth to its cost in Redis.
 _RIGHTS_TRUSTED_SECONDS = 1.0
 

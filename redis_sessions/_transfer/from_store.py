@@ -42,15 +42,6 @@ class OwnStore:
     async def count_sessions(self) -> int:
         return sum([await self._listing.count(self._backend.owner(app)) for app in self._apps])
 
-    async def has_artifacts_or_memory(self) -> bool:
-        client, keys = self._backend.client, self._backend.keys
-        for app in self._apps:
-            for part in "artifacts", "memory":
-                async for owner in scan.owners_with(client, keys, app, part):
-                    if await self._selects(owner):
-                        return True
-        return False
-
     async def copies(self) -> AsyncIterator[Copy | Unreadable]:
         # Sessions go first, so that their artifacts get their lifetimes.
         async for copy in self.sessions_and_state():

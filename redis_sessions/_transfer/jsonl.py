@@ -26,8 +26,9 @@ from .model import (
 )
 from .saved_sessions import EVENT_FIELDS, LEAST_MILLISECONDS, in_seconds, read_saved, warn_once
 
-SESSIONS_ONLY, WITH_COMPANIONS = 1, 2
-"""The formats. The second adds artifacts and memory, and release 0.1.0 asks for an upgrade."""
+_FORMATS = 1, 2
+"""The first had no artifacts and no memory."""
+START = json.dumps({"type": "export", "format": _FORMATS[-1]})
 END = json.dumps({"type": "end"})
 
 _CAMEL_CASE_FIELDS = EVENT_FIELDS - Event.model_fields.keys()
@@ -53,10 +54,6 @@ class _SessionLine(BaseModel):
     ttl_ms: Annotated[int, Field(ge=0, lt=10**13)] | None = None
     lacks_secrets: bool = False
     session: dict[str, Any]
-
-
-def start(format: int) -> str:
-    return json.dumps({"type": "export", "format": format})
 
 
 def leave_out_secrets(copy: Copy) -> Copy:
@@ -91,7 +88,6 @@ def to_line(copy: Copy) -> str:
         has_tags |= any(needs_tags(e, EVENT) or not _looks_stored(e) for e in copy.events)
     record |= {"lacks_secrets": True} if copy.lacks_secrets else {}
     record |= {"copied_at": copy.copied_at}
-    # Release 0.1.0 refuses a record with this field, where it would have misread the tags.
     return to_json(tagged(record) | {"tagged": True} if has_tags else record)
 
 
@@ -122,7 +118,7 @@ def copies_in(record: dict[str, Any]) -> Iterator[Copy]:
         case "memory":
             yield jsonl_companions.memory_in(record)
         case "export":
-            if record.get("format") not in (SESSIONS_ONLY, WITH_COMPANIONS):
+            if record.get("format") not in _FORMATS:
                 raise ValueError("This release reads exports of format 1 or 2; upgrade it")
         case "end":
             pass

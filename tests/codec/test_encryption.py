@@ -83,7 +83,7 @@ async def test_nor_where_there_is_no_state_yet_until_the_last_session_is_gone(ba
     await wrong.create_session(**USER)
 
 
-async def test_state_that_release_0_1_encrypted_is_protected_too(simple):
+async def test_encrypted_state_is_protected_even_if_the_layout_names_no_key(simple):
     right, wrong = simple.service(encryption_keys=[OLD]), simple.service(encryption_keys=[NEW])
     session = await right.create_session(**SESSION, state={"user:k": 1})
     layout, admin = simple.key("*:layout")

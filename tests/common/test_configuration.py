@@ -232,7 +232,7 @@ async def test_a_replica_that_disagrees_on_partitions_is_refused(backend):
 async def test_a_newer_format_is_refused(service, backend):
     await service.create_session(**SESSION)
     for key, admin in backend.keys("*layout").items():
-        admin.hset(key, "format", 2)
+        admin.hset(key, "format", 3)
     for call in (service.list_sessions, service.create_session, service.get_user_state):
-        with pytest.raises(FormatVersionError, match="format 2"):
+        with pytest.raises(FormatVersionError, match="format 3"):
             await call(**USER)

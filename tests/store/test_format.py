@@ -58,3 +58,30 @@ async def test_a_dump_opens_whole_and_takes_writes(start_server, store):
 async def test_an_export_imports_whole(backend):
     await cli(backend, "import", dumps.TESTS / "format1/export.jsonl")
     await assert_whole(backend.service())
+
+
+@pytest.mark.parametrize("dump", ["format1/dump.jsonl", "format1/store.jsonl"])
+async def test_the_first_write_records_format_2_and_a_read_does_not(server, dump):
+    url, _ = dumps.load(server, dump, "plain")
+    app = "bakery" if "store" in dump else "cafe"
+
+    def recorded():
+        return server.admin.hget(f"plain:{{plain:{app}:0}}:layout", "format")
+
+    async with RedisSessionService(url) as service:
+        await service.list_sessions(app_name=app)
+        assert recorded() in (b"1", b"1+archive")
+        await service.update_state(app_name=app, delta={"app:k": 1})
+    assert recorded() == b"2"
+
+
+async def test_deleting_a_session_erases_changes_that_do_not_name_it(server):
+    url, _ = dumps.load(server, "format1/dump.jsonl", "plain")
+
+    def feeds():
+        return repr([server.admin.xrange(key) for key in server.admin.keys("plain:*:feed:*")])
+
+    assert "table" in feeds()
+    async with RedisSessionService(url, feed_ttl=10**9) as service:
+        await service.delete_session(**SESSION)
+    assert "table" not in feeds()

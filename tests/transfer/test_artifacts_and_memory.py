@@ -199,16 +199,16 @@ async def test_secrets_in_metadata_are_exported_only_on_request(simple):
     assert results(again) == (tally(unchanged=1), tally(unchanged=1))
 
 
-async def test_only_an_export_that_has_them_is_of_format_2(simple):
+async def test_an_export_has_them_unless_asked_for_sessions_only(simple):
     async def kinds(*flags):
         lines = map(json.loads, (await cli(simple, "export", *flags)).stdout.splitlines())
         return [each.get("format", each["type"]) for each in lines]
 
     await simple.service().create_session(**SESSION)
-    assert await kinds() == [1, "session", "end"]
+    assert await kinds() == [2, "session", "end"]
     await remember(simple.service(), a="tea")
     assert await kinds() == [2, "session", "memory", "end"]
-    assert await kinds("--sessions-only") == [1, "session", "end"]
+    assert await kinds("--sessions-only") == [2, "session", "end"]
 
 
 @pytest.mark.parametrize(

@@ -206,7 +206,6 @@ async def test_what_grew_past_one_writes_limit_is_restored(simple):
 
 
 async def test_an_ordinary_export_has_no_tags_and_loads_in_adk(simple):
-    """That is how release 0.1.0 reads it."""
     service = simple.service()
     session = await service.create_session(**SESSION, state={"$ref": 10**4300 - 1, "x": math.inf})
     await service.append_events(

@@ -15,7 +15,7 @@ local epoch = redis.call('HGET', keys.head, 'epoch')
 local birth = epoch and string.match(epoch, '^%d+')
 local stored = redis.call('HGET', where.runs, 'header')
 local header = stored and cjson.decode(stored)
--- An expiry, or a deletion by release 0.1, leaves the runs of an earlier session with this id.
+-- An expiry leaves the runs of an earlier session with this id.
 ledger.has_session, ledger.header = birth, header and header.birth == birth and header or nil
 
 function ledger.begin()

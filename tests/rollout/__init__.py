@@ -1,1 +1,0 @@
-"""The released version and this one on one store, as during a rolling deploy."""
