@@ -1,7 +1,7 @@
 #!lua
 -- Adds the next version of a file.
 -- Owner:   a session, which need not exist, or a user
--- Replies: {ok, version} | {other_version} if only_as_version is not the next
+-- Replies: {ok, version} | {other_version} if only_as_version is not the next | {erased}
 local args = require 'args'
 local call = require 'lib/call'
 local expiry = require 'lib/expiry'
@@ -21,6 +21,7 @@ end
 
 local refusal = request.answer() or guard.refusal({}) or guard.wrong_type(files.hash, 'hash')
   or guard.wrong_type(keys.sessions_with_artifacts, 'zset') or keyring.refusal_for(files.hash)
+  or guard.erased(args.origins)
 if refusal then return refusal end
 local version = files.count(args.file)
 if (args.only_as_version or version) ~= version then return { 'other_version' } end

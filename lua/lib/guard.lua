@@ -54,4 +54,13 @@ function guard.lost_turn(fence)
   return holder ~= token and (holder ~= false or fence == token)
 end
 
+-- The reply that refuses a write made for a session which has since been deleted, or nil.
+function guard.erased(origins)
+  for _, origin in ipairs(origins) do
+    if string.match(redis.call('HGET', origin.head, 'epoch') or '', '^%d+') ~= origin.birth then
+      return { 'erased' }
+    end
+  end
+end
+
 return guard

@@ -8,12 +8,12 @@
 --   require  refuse the write
 --   replace  refuse the write; if it does not differ, report the key as overwritten
 local feed = require 'lib/feed'
-local keys = require 'keys'
+local versions = require 'lib/versions'
 
 local state = {}
 
 local VERSION_LENGTH = 18
-local HASHES = { app = keys.app_state, user = keys.user_state, session = keys.session_state }
+local HASHES = versions.HASHES
 
 local function as_json(names)
   return #names > 0 and cjson.encode(names) or '[]'
@@ -89,6 +89,7 @@ function state.apply(changes, write_id)
     for _, key in ipairs(change.removals) do
       redis.call('HDEL', hash, key)
     end
+    versions.record(hash, write_id)
     feed.record(change, write_id)
   end
 end

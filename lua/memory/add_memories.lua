@@ -1,7 +1,7 @@
 #!lua
 -- Removes what rewinds have undone, then adds each item whose state is still as the caller saw it.
 -- Owner:   a user
--- Replies: {ok, how many were added}
+-- Replies: {ok, how many were added} | {erased}
 local args = require 'args'
 local call = require 'lib/call'
 local guard = require 'lib/guard'
@@ -12,7 +12,7 @@ local request = require 'lib/request'
 local retention = require 'lib/retention'
 
 local refusal = request.answer() or guard.refusal({}) or guard.wrong_type(keys.memory, 'hash')
-  or keyring.refusal_for(keys.memory)
+  or keyring.refusal_for(keys.memory) or guard.erased(args.origins)
 if refusal then return refusal end
 
 for _, undone in ipairs(args.undone) do

@@ -1,7 +1,8 @@
 #!lua flags=allow-oom
 -- Takes the session's turn for a run, if no earlier run is unfinished.
 -- Owner:   a session
--- Replies: {ok, run, sealed request, now} | {behind_run, 1 if there is an orphan} | {behind_turn}
+-- Replies: {ok, run, sealed request, now, the session's birth} | {behind_turn}
+--          | {behind_run, 1 if there is an orphan}
 --          | {lost} if the run has ended, is gone or has another keeper
 local args = require 'args'
 local call = require 'lib/call'
@@ -34,4 +35,4 @@ if run.holder ~= args.token then
   ledger.save()
   ledger.wake('frames')
 end
-return { 'ok', ledger.reply(run), ledger.get(run, 'request'), call.now }
+return { 'ok', ledger.reply(run), ledger.get(run, 'request'), call.now, ledger.header.birth }

@@ -1,7 +1,8 @@
 #!lua
 -- Appends events and applies their changes, if the writer has the session's latest revision.
 -- Owner:   a session
--- Replies: {ok, overwritten keys} | {duplicate, each event's entry in digests, or ''}
+-- Replies: {ok, overwritten keys, the known scopes that others have changed, with their records}
+--          | {duplicate, each event's entry in digests, or ''}
 --          | {missing} | {damaged} | {archived, copy} | {turn_lost}
 --          | {stale, epoch, id of the last event} | {conflict, records} | {late}
 local args = require 'args'
@@ -12,6 +13,7 @@ local head = require 'lib/head'
 local keys = require 'keys'
 local request = require 'lib/request'
 local retention = require 'lib/retention'
+local versions = require 'lib/versions'
 
 -- Most events change no state, so what only a change needs is required where it is used.
 
@@ -47,6 +49,7 @@ end
 refusal = refusal or (args.intent_id ~= '' and require('lib/intent').refusal(args.intent_id))
 if refusal then return refusal end
 
+local outdated = versions.outdated(args.known)
 call.record_layout()
 if has_other_key then require('lib/keyring').record() end
 for i, event in ipairs(args.events) do
@@ -59,4 +62,5 @@ session.imported = '0'
 retention.save(session, args.member)
 if args.intent_id ~= '' then require('lib/intent').commit(args.intent_id) end
 if #args.changes > 0 then require('lib/feed').publish() end
-return request.conclude('ok', overwritten)
+request.conclude('ok', overwritten)
+return { 'ok', overwritten, versions.read(outdated) }

@@ -2,7 +2,7 @@
 -- Creates a session with its initial state.
 -- Owner:   a session
 -- Replies: {ok, user state, app state} | {exists}
---          | {turn_lost} | {conflict, records} | {late}
+--          | {turn_lost} | {conflict, records} | {late} | {erased}
 local args = require 'args'
 local call = require 'lib/call'
 local feed = require 'lib/feed'
@@ -23,7 +23,7 @@ local answer = request.answer() or guard.refusal()
 if answer then return answer[1] == 'ok' and with_shared_state() or answer end
 if guard.lost_turn(args.fence) then return { 'turn_lost' } end
 if redis.call('EXISTS', keys.head) == 1 then return { 'exists' } end
-local refusal = keyring.refusal({ keys.user_state, keys.app_state })
+local refusal = guard.erased(args.origins) or keyring.refusal({ keys.user_state, keys.app_state })
   or state.check(args.changes) or intent.refusal(args.intent_id)
 if refusal then return refusal end
 

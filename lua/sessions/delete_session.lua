@@ -25,7 +25,8 @@ if was_stored or was_in_feed then
     args.write_id)
 end
 expiry.unlist(args.member)
-redis.call('UNLINK', keys.session_artifacts, unpack(args.attached))
+redis.call('UNLINK', keys.session_artifacts)
+local had_runs = redis.call('UNLINK', unpack(args.attached)) > 0
 attachments.unlist(keys.sessions_with_artifacts, args.member)
 for _, index in ipairs(args.listed_in) do
   redis.call('ZREM', index, args.member)
@@ -34,4 +35,5 @@ if call.settings.user_ttl > 0 then
   retention.keep_user_data()
 end
 feed.publish()
+if had_runs then redis.pcall('PUBLISH', args.run_channel, 'status') end -- so that they stop now
 return request.conclude('ok', redis.call('HGET', keys.layout, 'archive'))

@@ -2,7 +2,7 @@
 -- Changes state with no event. A session's revision stays, so a turn in flight goes on.
 -- Owner:   an app, a user or a session
 -- Replies: {ok} | {missing} | {damaged} | {busy, intent} | {conflict, records}
---          | {late}
+--          | {late} | {erased}
 local args = require 'args'
 local call = require 'lib/call'
 local feed = require 'lib/feed'
@@ -15,7 +15,7 @@ local request = require 'lib/request'
 local retention = require 'lib/retention'
 local state = require 'lib/state'
 
-local refusal = request.answer() or guard.refusal()
+local refusal = request.answer() or guard.refusal() or guard.erased(args.origins)
 if refusal then return refusal end
 local session, problem
 if keys.head then

@@ -1,8 +1,10 @@
 """The calls of the scripts in lua/artifacts/. `file` is the digest of a file's name."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .._store.calls import ScriptCall
+from .._store.origins import Precondition
 
 
 @dataclass(kw_only=True, slots=True)
@@ -14,6 +16,7 @@ class SaveArtifact(ScriptCall):
     name: bytes
     details: bytes
     part: bytes
+    origins: Sequence[Precondition]
 
 
 @dataclass(kw_only=True, slots=True)

@@ -12,6 +12,7 @@ from .._codec.values import pack, unpack
 from .._common.errors import LimitExceededError
 from .._common.limits import check_name, check_size
 from .._common.offloading import off_loop_if
+from .._store import origins
 from .._store.keys import Owner
 from .calls import DeleteArtifact, ListArtifacts, LoadArtifact, ReadVersions, SaveArtifact
 
@@ -74,6 +75,7 @@ class ArtifactStore:
             name=seal(file.name.encode(), _name_binding(file.owner)),
             details=seal(packed_details, file.binding("details")),
             part=sealed,
+            origins=await origins.preconditions(self._backend.executor, file.owner),
         )
         outcome = await self._backend.executor.run(call, file.owner)
         return int(outcome.details[0]) if outcome.status == "ok" else None

@@ -10,6 +10,7 @@ from .._sessions.cache import EventCache
 from .._sessions.lifecycle import Lifecycle
 from .._sessions.listing import Listing
 from .._state.operations import State
+from .._state.records import without_version
 from .._store.keys import Owner
 from .._turns.turns import Turns
 from .companions import count_artifacts, latest_memories
@@ -50,7 +51,7 @@ async def _describe(backend: Backend, owner: Owner) -> str:
             await State(backend).read_records(owner)
         return str(owner)
     sessions = len({each.member async for each in Listing(backend, State(backend)).owners(owner)})
-    keys = len(await State(backend).read_records(owner)) // 2
+    keys = len(without_version(await State(backend).read_records(owner))) // 2
     memories = (await latest_memories(backend, owner, 0))["count"]
     counts = {"sessions": sessions, "keys": keys}
     counts |= {name: n for name, n in (("artifacts", artifacts), ("memories", memories)) if n}

@@ -14,6 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from .._store import origins
 from .refusals import REFUSALS, RUN_ID, answer_to
 from .streaming import block
 
@@ -47,6 +48,7 @@ class AnswerMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
+        origins.bind_only_to(None)  # uvicorn can hand on the context of an earlier request
         has_begun = False
         if _is_web_uis_message(scope):
             send = _refusing_in_stream(send)

@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .._codec.values import clean_text
 from .._common.errors import StoreUnavailableError, TurnLostError
 from .._common.limits import check_name
-from .._sessions.append import draft
+from .._sessions.drafts import draft
 from .._sessions.service import backend_of
 from .adk_server import CAN_REWIND
 from .hosting import SESSION, SESSIONS, Hosting

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._store.calls import ScriptCall
+from .._store.origins import Precondition
 from .items import Item
 
 ABSENT, ANY_STATE = "", "*"
@@ -31,6 +32,7 @@ class AddMemories(ScriptCall):
     write_id: str
     undone: Sequence[Undone]
     additions: Sequence[Addition]
+    origins: Sequence[Precondition]
 
 
 @dataclass(kw_only=True, slots=True)

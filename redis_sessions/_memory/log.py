@@ -9,6 +9,7 @@ from .._codec.events import Document
 from .._codec.values import pack, unpack
 from .._common.errors import StoreUnavailableError
 from .._common.limits import check_size
+from .._store import origins
 from .._store.keys import Owner
 from .._store.types import new_write_id
 from .calls import (
@@ -29,8 +30,10 @@ _START = Position()
 class MemoryLog:
     """One user's memory in Redis."""
 
-    def __init__(self, backend: Backend, user: Owner) -> None:
+    def __init__(self, backend: Backend, user: Owner, origin: origins.Origin | None = None) -> None:
+        """Nothing is added once the session that `origin` names is gone."""
         self._backend = backend
+        self._origins = [origin] if origin else []
         self.user = user
 
     def entry(self, id: str, session: str, invocation: str, document: Document) -> Item:
@@ -87,11 +90,16 @@ class MemoryLog:
         batches += [((), batch) for batch in _batched(additions)]
         if not batches and self._backend.options.wait_replicas:
             batches = [((), ())]  # what the caller found stored may not have reached a replica
-        added = 0
+        executor, added = self._backend.executor, 0
         for sent, (removed, new) in enumerate(batches):
-            call = AddMemories(write_id=new_write_id(), undone=removed, additions=new)
             try:
-                added += int((await self._backend.executor.run(call, self.user)).details[0])
+                call = AddMemories(
+                    write_id=new_write_id(),
+                    undone=removed,
+                    additions=new,
+                    origins=await origins.preconditions(executor, self.user, self._origins),
+                )
+                added += int((await executor.run(call, self.user)).details[0])
             except StoreUnavailableError as error:
                 error.may_have_landed |= sent > 0
                 raise

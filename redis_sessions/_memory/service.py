@@ -13,6 +13,7 @@ from .._common.telemetry import traced
 from .._sessions.compacted.partial import all_events
 from .._sessions.companion import Companion
 from .._sessions.service import RedisSessionService
+from .._state.tracked import origin_of
 from . import remembering
 from .items import digest
 from .log import MemoryLog
@@ -34,7 +35,8 @@ class RedisMemoryService(Companion, BaseMemoryService):
     @traced
     async def add_session_to_memory(self, session: Session) -> None:
         """Adds the events that are new, and removes those that a rewind has undone."""
-        log = self._log(session.app_name, session.user_id)
+        user = self._backend.user(session.app_name, session.user_id)
+        log = MemoryLog(self._backend, user, origin_of(session))
         events = await all_events(session)
         await remembering.add_events(log, session.id, events, {}, is_whole_session=True)
 

@@ -16,6 +16,7 @@ from google.adk.sessions import Session
 from .._common import telemetry
 from .._common.errors import RedisSessionsError, StoreUnavailableError, TurnLostError
 from .._sessions.service import RedisSessionService, backend_of, turns_of
+from .._store import origins
 from .._turns.lease import Lease
 from . import recovery
 from .attempt import Attempt
@@ -188,6 +189,9 @@ class Keeper:
                 if isinstance(step, _Ending):
                     return step
                 request = step
+            # The agent writes for this session alone, and for nothing once it is deleted.
+            executor = backend_of(self._host.service).executor
+            origins.bind_only_to(origins.Origin(executor, self._ledger.owner, claim.birth))
             return await self._attempt(runner, request, frames, deadline)
         except (RunLostError, TurnLostError):
             raise RunLostError from None

@@ -60,6 +60,8 @@ class Claim(NamedTuple):
     events_before: int
     frames_written: int
     last_framed_event: str
+    birth: str
+    """Of its session."""
 
 
 class StoredFrame(NamedTuple):
@@ -105,7 +107,7 @@ class Ledger:
         self.owner = owner
         self.has_orphan = False
         """Whether the last reply told of a run whose keeper is gone."""
-        self.channel = backend.keys.channel(owner.keys.turn + b":runs")
+        self.channel = attachments.run_channel(backend.keys, owner)
         self._executor = backend.executor
         self._envelope = backend.envelope
         self._settings = settings
@@ -163,7 +165,7 @@ class Ledger:
         if outcome.status != "ok":
             self.has_orphan = bool(outcome.details and outcome.details[0])
             return outcome.status
-        (text, error), request, now = outcome.details
+        (text, error), request, now, birth = outcome.details
         record = json.loads(text)
         return Claim(
             self._run(text, error),
@@ -176,6 +178,7 @@ class Ledger:
             int(record["events_before"]),
             int(record["written"]),
             record.get("last_event", ""),
+            birth.decode(),
         )
 
     async def renew(self, keeping: Keeping) -> bool:

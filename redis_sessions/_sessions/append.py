@@ -1,11 +1,9 @@
 """Appends events: all or none, once each, and only from a Session that is up to date."""
 
 import functools
-import hashlib
 import json
-import math
 from collections.abc import Awaitable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from google.adk.errors import StaleSessionError
@@ -14,57 +12,35 @@ from google.adk.sessions import Session
 
 from .._archive.restoring import restore
 from .._backend import Backend
-from .._codec.events import Document, to_document, with_delta
-from .._codec.values import canonical, pack, plain
-from .._common import telemetry
+from .._codec.events import with_delta
+from .._codec.values import pack
 from .._common.errors import not_found
-from .._common.limits import check_size
 from .._common.locks import KeyedLocks
-from .._state import first_offers
-from .._state.merge import same
+from .._state import first_offers, refresh
+from .._state.merge import MISSING
 from .._state.operations import State
-from .._state.policies import Delta
-from .._state.records import TEMP_PREFIX, Cause, Stored, storable
+from .._state.records import Cause, Stored
 from .._state.revision import UNKNOWN, Marker, Seen
+from .._state.tracked import TrackedState
+from .._store import origins
 from .._store.executor import ArchivedError
 from .._store.keys import Owner
-from .._store.types import Change, Outcome, StoredEvent, Write, birth_of, position_of, write_of
+from .._store.types import (
+    Change,
+    Outcome,
+    Scope,
+    StoredEvent,
+    Write,
+    birth_of,
+    position_of,
+    write_of,
+)
 from .._turns.turns import Turns
+from . import drafts
 from .cache import EventCache
 from .calls import Append
+from .drafts import Draft
 from .read import SessionReader, event_binding
-
-
-@dataclass(slots=True)
-class Draft:
-    """An event as it was when the caller handed it over."""
-
-    event: Event
-    document: Document
-    delta: dict[str, Any]
-    digest: bytes
-    time: float
-    first_bases: dict[str, Seen] = field(default_factory=dict)
-
-
-def draft(event: Event, max_bytes: int) -> Draft:
-    if not math.isfinite(event.timestamp):
-        raise ValueError("An event's timestamp must be a finite number")
-    delta = storable(event.actions.state_delta)
-    document = to_document(event, delta)
-    identity = canonical(document)
-    check_size("An event", len(identity), max_bytes)
-    return Draft(event, document, delta, digest_of(identity), float(event.timestamp))
-
-
-def _is_blind(event: Event) -> bool:
-    """ADK wraps the state delta of a request, or of a call to the Runner, in such an event."""
-    is_users = event.author == "user" and bool(event.invocation_id)
-    return is_users and not event.actions.rewind_before_invocation_id
-
-
-def digest_of(canonical_event: bytes) -> bytes:
-    return hashlib.blake2b(canonical_event, digest_size=14).digest()
 
 
 @dataclass(slots=True)
@@ -82,6 +58,10 @@ class _Progress:
     reached: list[Draft]
     """The stored events that the Session has advanced over."""
     rivals: dict[str, Stored | None]
+    known: list[refresh.KnownVersion]
+    changed_scopes: Sequence[Scope] = ()
+    refreshed: Sequence[Any] | None = None
+    """The hashes that others have changed. None if no reply has said."""
 
 
 class Appender:
@@ -91,6 +71,7 @@ class Appender:
         self, backend: Backend, state: State, turns: Turns, reader: SessionReader, cache: EventCache
     ) -> None:
         self._backend = backend
+        self._state = state
         self._records = state.records
         self._policies = state.policies
         self._contention = state.contention
@@ -100,28 +81,30 @@ class Appender:
         self._session_locks = KeyedLocks()
 
     async def append(self, owner: Owner, session: Session, events: Sequence[Event]) -> None:
-        drafts: dict[bytes, Draft] = {}
-        keys: list[str] = []
+        unique: dict[bytes, Draft] = {}
         for event in events:
-            each = draft(event, self._backend.options.max_event_bytes)
-            drafts.setdefault(each.digest, each)
-            keys += each.delta
+            each = drafts.draft(event, self._backend.options.max_event_bytes)
+            unique.setdefault(each.digest, each)
+        batch = [*unique.values()]
+        keys = [key for each in batch for key in each.delta]
         try:
-            await self._append(owner, session, events, [*drafts.values()], keys)
+            await self._append(owner, session, events, batch, keys)
         except BaseException:
             if keys:
                 marker = Marker.found_on(session)
-                first_offers.remember(owner, drafts.values(), marker.seen() if marker else None)
+                first_offers.remember(owner, batch, marker.seen() if marker else None)
+            self._note_turn(owner, session, events[-1], has_failed=True)
             raise
+        self._note_turn(owner, session, events[-1], has_failed=False)
         if keys:
-            first_offers.forget(drafts.values())
+            first_offers.forget(batch)
 
     async def _append(
         self,
         owner: Owner,
         session: Session,
         events: Sequence[Event],
-        drafts: list[Draft],
+        batch: list[Draft],
         keys: list[str],
     ) -> None:
         write = self._backend.executor.begin_write()
@@ -130,19 +113,38 @@ class Appender:
             marker = Marker.found_on(session)
             if not marker:
                 with write.deadline.paused():  # its read may have to restore
-                    marker = await self._infer_marker(owner, session, keys)
+                    marker = await self._inferred_marker(owner, session, batch)
+            drafts.plan(owner, session, batch, self._backend.options.max_event_bytes)
             seen = marker.seen() if keys else {}
             count = -1 if marker.last == UNKNOWN else position_of(marker.last)
-            progress = _Progress(owner, write, marker, count, seen, drafts, [], {})
-            if keys:
-                for each in drafts:
-                    each.first_bases = first_offers.recall(owner, each, session.state)
+            known = refresh.known_versions(session.state, marker)
+            progress = _Progress(owner, write, marker, count, seen, batch, [], {}, known)
             while copy := await self._send_all(progress, keys):
                 with write.deadline.paused():
                     await restore(self._backend, owner, copy)
-            _update_session(session, events, progress)
+            drafts.apply(session, events, progress.reached)
+            self._update_marker(session, progress)
         finally:
             self._session_locks.release(id(session))
+
+    def _note_turn(self, owner: Owner, session: Session, last: Event, *, has_failed: bool) -> None:
+        if last.invocation_id and (marker := Marker.found_on(session)):
+            origin = origins.Origin(self._backend.executor, owner, birth_of(marker.epoch))
+            is_message = last.author == "user" and last.content is not None
+            may_be_over = has_failed or (not is_message and last.is_final_response())
+            origins.note_turn(origin, session, may_be_over=may_be_over)
+
+    def _update_marker(self, session: Session, progress: _Progress) -> None:
+        marker, seen, state = progress.marker, progress.seen, session.state
+        if isinstance(state, TrackedState) and progress.known and progress.refreshed is not None:
+            refresh.note_own_write(state, progress.changed_scopes, progress.write.id)
+            if progress.refreshed:
+                seen = seen or marker.seen()
+                refresh.refresh(self._state, progress.owner, state, seen, progress.refreshed)
+        if seen or progress.refreshed:
+            marker = Marker.of(marker.epoch, marker.last, seen)
+        if progress.reached:
+            marker.put_on(session)
 
     async def _send_all(self, progress: _Progress, keys: list[str]) -> str | None:
         """Returns the copy in SQL if the session is archived. It then holds no lock or intent."""
@@ -171,6 +173,7 @@ class Appender:
                 epoch=marker.epoch,
                 last=marker.last,
                 events=stored,
+                known=progress.known,
             )
             return self._backend.cross_slot.write(call, owner, write.deadline)
 
@@ -181,6 +184,9 @@ class Appender:
                 for each in progress.unsent:
                     self._advance(progress, each, write.id)
                 self._cache.extend(owner, before, marker.last, packed)
+                progress.changed_scopes = [change.scope for change in changes]
+                if len(outcome.details) > 1:  # a receipt has no state
+                    progress.refreshed = outcome.details[1]
                 if changes:
                     self._report(outcome.details[0])
                     self._report(outcome.overwritten_app_keys)
@@ -198,13 +204,13 @@ class Appender:
     def _encode(self, progress: _Progress) -> tuple[list[bytes], list[StoredEvent], list[Change]]:
         owner, position = progress.owner, progress.count
         packed, stored, changes = [], [], []
-        deltas = [Delta(e.delta, e.first_bases, _is_blind(e.event)) for e in progress.unsent]
+        deltas = [each.writes for each in progress.unsent]
         resolved = self._policies.resolve(deltas, progress.seen, progress.rivals)
         for each, edits in zip(progress.unsent, resolved, strict=True):
             position += 1
             document = each.document
             if edits:
-                if any(edit.merged for edit in edits):
+                if any(edit.value is not each.delta[edit.key] for edit in edits):
                     document = with_delta(document, {edit.key: edit.value for edit in edits})
                 cause = Cause("event", each.time, document.get("id"), document.get("author"))
                 changes += self._records.changes(owner, progress.write.id, cause, edits)
@@ -214,8 +220,8 @@ class Appender:
         return packed, stored, changes
 
     def _advance(self, progress: _Progress, stored: Draft, write_id: str) -> None:
-        for key, value in stored.delta.items():
-            progress.seen[key] = self._policies.seen(key, write_id, value)
+        for key, write in stored.writes.items():
+            progress.seen[key] = self._policies.seen(key, write_id, write.value)
         progress.count += 1
         progress.marker.last = f"{progress.count}-{write_id}"
         progress.reached.append(stored)
@@ -235,25 +241,19 @@ class Appender:
         progress.rivals.clear()
 
     def _note_rivals(self, progress: _Progress, records: list[bytes]) -> None:
+        # The Session will not have the merged values, whatever it had.
+        progress.known = [each._replace(version=UNKNOWN) for each in progress.known]
         found = self._records.decode(progress.owner, records)
         for key in map(bytes.decode, records[::2]):
             progress.rivals[key] = found.get(key)
-            self._count_conflict(key)
+            self._policies.count_conflict(key)
 
     def _report(self, overwritten: bytes) -> None:
         if overwritten != b"[]":
-            keys = json.loads(overwritten)
-            self._policies.warn_of_overwrites(keys)
-            for key in keys:
-                if self._policies.of(key) == "overwrite":
-                    self._count_conflict(key)
+            self._policies.warn_of_overwrites(json.loads(overwritten))
 
-    def _count_conflict(self, key: str) -> None:
-        policy = self._policies.of(key)
-        telemetry.conflicts.add(1, {"policy": "function" if callable(policy) else policy})
-
-    async def _infer_marker(self, owner: Owner, session: Session, written: list[str]) -> Marker:
-        """For a Session built by hand or from JSON. It vouches only for values that it shares."""
+    async def _inferred_marker(self, owner: Owner, session: Session, batch: list[Draft]) -> Marker:
+        """For a Session built by hand or from JSON."""
         found = await self._reader.read(owner, recent=1)
         if found is None:
             raise not_found(owner.session)
@@ -263,38 +263,16 @@ class Appender:
         )
         if not is_current:
             return Marker.of(UNKNOWN, UNKNOWN, {})  # sent all the same: it may be a duplicate
-        seen = {}
-        for key, stored in self._records.decode(owner, snapshot.records).items():
-            shared = key in session.state and same(plain(session.state[key]), stored.value)
-            seen[key] = (
-                self._policies.seen(key, stored.version, stored.value)
-                if shared
-                else (UNKNOWN, None)
+        stored = self._records.decode(owner, snapshot.records)
+        written = {key: value for each in batch for key, value in each.delta.items()}
+        held = dict(session.state)
+        seen = {
+            key: self._policies.infer_seen(
+                key, stored.get(key), held.get(key, MISSING), written.get(key, MISSING)
             )
-        seen |= dict.fromkeys(written, (UNKNOWN, None))
+            for key in stored.keys() | written.keys()
+        }
         return Marker.of(snapshot.epoch, snapshot.last, seen)
-
-
-def _update_session(session: Session, events: Sequence[Event], progress: _Progress) -> None:
-    for event in events:
-        if event.actions.state_delta:
-            _move_temp_state(event, session)
-    for each in progress.reached:
-        session.state.update(each.event.actions.state_delta)
-        session.events.append(each.event)
-    if progress.reached:
-        session.last_update_time = progress.reached[-1].time
-        marker = progress.marker
-        if progress.seen:
-            marker = Marker.of(marker.epoch, marker.last, progress.seen)
-        marker.put_on(session)
-
-
-def _move_temp_state(event: Event, session: Session) -> None:
-    delta = event.actions.state_delta
-    if temp := {key: value for key, value in delta.items() if key.startswith(TEMP_PREFIX)}:
-        session.state.update(temp)
-        event.actions.state_delta = {key: delta[key] for key in delta if key not in temp}
 
 
 def _stale(owner: Owner, marker: Marker, epoch: str, last: str) -> StaleSessionError:

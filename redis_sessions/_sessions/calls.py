@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._state.refresh import KnownVersion
 from .._store.calls import Key, ScriptCall
 from .._store.cross_slot import StateWrite
+from .._store.origins import Precondition
 from .._store.types import StoredEvent
 
 
@@ -14,6 +16,7 @@ class Create(StateWrite):
     LUA = "sessions/create.lua"
     fence: str
     time: str
+    origins: Sequence[Precondition]
 
 
 @dataclass(kw_only=True, slots=True)
@@ -25,6 +28,7 @@ class Append(StateWrite):
     last: str
     """With the epoch, the revision that the writer has."""
     events: Sequence[StoredEvent]
+    known: Sequence[KnownVersion]
 
 
 @dataclass(kw_only=True, slots=True)
@@ -38,6 +42,7 @@ class DeleteSession(ScriptCall):
     """For a caller that is about to erase the whole feed."""
     attached: Sequence[Key]
     listed_in: Sequence[Key]
+    run_channel: bytes
 
 
 @dataclass(kw_only=True, slots=True)

@@ -14,7 +14,7 @@ from .._common.errors import RedisSessionsError, StoreUnavailableError, not_foun
 from .._state.operations import State
 from .._state.records import Cause, Edit, Stored, scope_of, storable
 from .._state.revision import ABSENT
-from .._store import attachments
+from .._store import attachments, origins
 from .._store.executor import failing_as
 from .._store.keys import Owner, split_member
 from .._store.types import Change, Outcome, Write
@@ -45,7 +45,7 @@ class Lifecycle:
             app_records = None
             if self._backend.keys.partitioned and "app" not in map(scope_of, values):
                 # Read first, as the script cannot see whether this replica can decrypt it.
-                app_records = await self._state.app_records(owner, [])
+                app_records = await self._state.app_records(owner, [], write.deadline)
                 self._state.records.decode(owner, app_records)
             send = functools.partial(self._send_create, owner, write, changes, repr(cause.time))
             outcome = await self._turns.fenced(owner, send)
@@ -71,7 +71,8 @@ class Lifecycle:
             raise RedisSessionsError(f"The {owner} was created, but not read: {error}") from None
         snapshot = Snapshot(write.id, f"0-{write.id}", cause.time, "default", [], [], [])
         self._cache.put(owner, write.id, 1, snapshot.last, [])
-        return build_session(Session, owner, snapshot, view, [])
+        view.versions["session"] = write.id if stored else ""
+        return build_session(Session, self._state, owner, snapshot, view, [])
 
     async def set_ttl(self, owner: Owner, ttl: str) -> None:
         outcome = await self._backend.executor.run(SetTtl(member=owner.member, ttl=ttl), owner)
@@ -112,12 +113,17 @@ class Lifecycle:
         self, owner: Owner, write: Write, changes: list[Change], time: str, fence: str
     ) -> Outcome:
         call = Create(
-            write_id=write.id, changes=changes, member=owner.member, fence=fence, time=time
+            write_id=write.id,
+            changes=changes,
+            member=owner.member,
+            fence=fence,
+            time=time,
+            origins=await origins.preconditions(self._backend.executor, owner),
         )
         return await self._backend.cross_slot.write(call, owner, write.deadline)
 
     def _initial_edit(self, key: str, value: Any) -> Edit:
-        if scope_of(key) == "session" or self._state.policies.of(key) == "overwrite":
+        if scope_of(key) == "session" or self._state.policies.of(key) in (None, "overwrite"):
             return Edit(key, value)
         # An initial [] must not wipe what the user has told other sessions.
         return Edit(key, value, "require", ABSENT)
@@ -131,6 +137,7 @@ class Lifecycle:
             keep_feed=keep_feed,
             attached=[attachments.of_session(owner, part) for part in attachments.SESSION_PARTS],
             listed_in=attachments.indexes_that_list(owner),
+            run_channel=attachments.run_channel(self._backend.keys, owner),
         )
         outcome = await self._backend.executor.run(call, owner)
         self._cache.forget(owner)

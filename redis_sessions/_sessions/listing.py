@@ -119,7 +119,7 @@ class Listing:
                 snapshot = Snapshot.parse(fields, app_records)
                 own = self._state.records.decode(owner, snapshot.own_records)
                 view = views.of(owner, own, snapshot.user_records, app_records)
-                sessions.append(build_session(Session, owner, snapshot, view, []))
+                sessions.append(build_session(Session, self._state, owner, snapshot, view, []))
                 continue
             sessions.append(None)
             if status == b"damaged":

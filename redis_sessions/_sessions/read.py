@@ -94,7 +94,7 @@ class SessionReader:
     ) -> AnySession:
         own = self._state.records.decode(owner, snapshot.own_records)
         view = self._state.views.of(owner, own, snapshot.user_records, snapshot.app_records)
-        return build_session(kind, owner, snapshot, view, events)
+        return build_session(kind, self._state, owner, snapshot, view, events)
 
     async def read(
         self, owner: Owner, *, recent: int | None = None, since: float | None = None

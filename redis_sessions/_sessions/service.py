@@ -19,6 +19,8 @@ from .._common.limits import check_name, check_page_limit
 from .._common.options import milliseconds, seconds, wait_seconds
 from .._common.telemetry import traced
 from .._state.operations import State
+from .._state.tracked import origin_of
+from .._store import origins
 from .._turns.lease import Lease
 from .._turns.turns import Turns
 from .append import Appender
@@ -93,6 +95,7 @@ class RedisSessionService(BaseSessionService):
         if session_id is None or not check_name("session_id", session_id).strip():
             session_id = platform_uuid.new_uuid()
         owner = self._backend.session(app_name, user_id, session_id)
+        origins.begin_anew()
         return await self._lifecycle.create(owner, state)
 
     @traced
@@ -113,8 +116,12 @@ class RedisSessionService(BaseSessionService):
         if since is not None and not math.isfinite(since):
             recent, since = (recent if since < 0 else 0), None
         if isinstance(config, SkipCompacted) and recent is None and since is None:
-            return await self._compacted.session(owner, config.overlap)
-        return await self._reader.session(owner, recent=recent, since=since)
+            session = await self._compacted.session(owner, config.overlap)
+        else:
+            session = await self._reader.session(owner, recent=recent, since=since)
+        if session and (origin := origin_of(session)):
+            origins.note_read(origin, session)
+        return session
 
     @traced
     async def list_sessions(
@@ -125,6 +132,7 @@ class RedisSessionService(BaseSessionService):
 
     @traced
     async def delete_session(self, *, app_name: str, user_id: str, session_id: str) -> None:
+        origins.begin_anew()
         await self._lifecycle.delete(self._backend.session(app_name, user_id, session_id))
 
     async def append_event(self, session: Session, event: Event) -> Event:
@@ -274,6 +282,7 @@ class RedisSessionService(BaseSessionService):
     @traced
     async def delete_user(self, *, app_name: str, user_id: str) -> None:
         """Erases all that is stored of a user. If interrupted, call it again."""
+        origins.begin_anew()
         await self._lifecycle.delete_user(self._backend.user(app_name, user_id))
 
     @traced

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 from google.adk.events import Event
 from google.adk.sessions import Session
 
+from .._state.operations import State
+from .._state.records import version_of
 from .._state.revision import Marker
 from .._state.views import View
 from .._store.keys import Owner
-from .._store.types import Records
+from .._store.types import Records, birth_of
 
 AnySession = TypeVar("AnySession", bound=Session)
 
@@ -36,12 +38,19 @@ class Snapshot(NamedTuple):
 
 
 def build_session(
-    kind: type[AnySession], owner: Owner, snapshot: Snapshot, view: View, events: list[Event]
+    kind: type[AnySession],
+    state: State,
+    owner: Owner,
+    snapshot: Snapshot,
+    view: View,
+    events: list[Event],
 ) -> AnySession:
     assert owner.user is not None and owner.session is not None
     session = kind(
         id=owner.session, app_name=owner.app, user_id=owner.user, last_update_time=snapshot.time
     )
-    session.state, session.events = view.values, events  # not validated again
+    view.versions.setdefault("session", version_of(snapshot.own_records))
+    tracked = state.tracked(owner, birth_of(snapshot.epoch), view)
+    session.state, session.events = tracked, events  # not validated again
     Marker.of_blocks(snapshot.epoch, snapshot.last, view.seen).put_on(session)
     return session

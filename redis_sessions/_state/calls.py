@@ -1,9 +1,11 @@
 """The calls of the scripts in lua/state/."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .._store.calls import ScriptCall
 from .._store.cross_slot import StateWrite
+from .._store.origins import Precondition
 
 
 @dataclass(kw_only=True, slots=True)
@@ -18,5 +20,6 @@ class ReadState(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class Update(StateWrite):
     LUA = "state/update.lua"
+    origins: Sequence[Precondition]
     sets_keys: bool
     """If it only removes keys it needs no encryption key: that is the way out once one is lost."""

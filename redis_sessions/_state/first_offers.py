@@ -8,13 +8,14 @@ made on the newer state.
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from google.adk.events import Event
 
-from .._codec.values import canonical, pack, plain, unpack
+from .._codec.values import canonical, pack, unpack
 from .._store.keys import Owner
-from .merge import same
+from .merge import MISSING, same
+from .policies import KeyWrite, WriteKind
 from .records import state_binding
 from .revision import ABSENT, UNKNOWN, Seen
 
@@ -28,13 +29,21 @@ class Offered(Protocol):
     event: Event
     digest: bytes
     delta: dict[str, Any]
+    writes: dict[str, KeyWrite]
+
+
+class FirstBase(NamedTuple):
+    """What one key's value was computed from."""
+
+    kind: WriteKind
+    base: Seen
 
 
 @dataclass
 class _Offer:
     """The state that one event's delta was computed from."""
 
-    bases: dict[object, Seen] = field(default_factory=dict)
+    bases: dict[object, FirstBase] = field(default_factory=dict)
     """By the key's binding and the value offered: a caller who changes that has decided anew."""
 
 
@@ -53,20 +62,26 @@ def remember(owner: Owner, batch: Iterable[Offered], seen: Mapping[str, Seen] | 
             weakref.finalize(each.event, _by_event.pop, id(each.event), None)
         _by_event[id(each.event)] = _by_digest[each.digest] = offer
         for key, value in each.delta.items():
-            known = (UNKNOWN, None) if seen is None else seen.get(key, (ABSENT, None))
-            offer.bases.setdefault(_name(owner, key, value), earlier.get(key, known))
+            write = each.writes.get(key, KeyWrite(value, "update"))
+            if seen is None or write.value is not value:  # or it built on a parallel writer's
+                base: Seen = UNKNOWN, None
+            else:
+                base = write.base or seen.get(key, (ABSENT, None))
+            first = FirstBase(write.kind, earlier.get(key, base))
+            offer.bases.setdefault(_name(owner, key, value), first)
             earlier[key] = _NEVER_STORED, pack(value)
 
 
-def recall(owner: Owner, offered: Offered, state: Mapping[str, Any]) -> dict[str, Seen]:
+def recall(owner: Owner, offered: Offered, state: dict[str, Any]) -> dict[str, FirstBase]:
     """The bases to use in place of those of a Session that has `state`."""
     if not _by_event or not (offer := _find(offered)):
         return {}
     bases = {}
     for key, value in offered.delta.items():
-        base = offer.bases.get(_name(owner, key, value))
-        if base and not (key in state and _has_been_stored_since(base, state[key])):
-            bases[key] = base
+        first = offer.bases.get(_name(owner, key, value))
+        # dict's own method, as ours would count as a read.
+        if first and not _has_been_stored_since(first.base, dict.get(state, key, MISSING)):
+            bases[key] = first
     return bases
 
 
@@ -86,4 +101,4 @@ def _name(owner: Owner, key: str, value: Any) -> object:
 
 def _has_been_stored_since(base: Seen, value: Any) -> bool:
     version, packed = base
-    return version == _NEVER_STORED and packed is not None and same(unpack(packed), plain(value))
+    return version == _NEVER_STORED and packed is not None and same(unpack(packed), value)

@@ -1,17 +1,22 @@
-"""Three-way merges of plain values."""
+"""The three-way merges of the policies `merge` and `add`."""
 
 from collections import Counter
 from typing import Any, Final
 
-from .._codec.values import canonical
+from .._codec.values import canonical, plain
 
 MISSING: Final = object()
+
+
+def identity(value: Any) -> bytes:
+    """Equal for values that would be stored alike."""
+    return canonical(plain(value))
 
 
 def same(one: Any, other: Any) -> bool:
     if one is MISSING or other is MISSING:
         return one is other
-    return canonical(one) == canonical(other)
+    return one is other or identity(one) == identity(other)
 
 
 def merge(base: Any, theirs: Any, ours: Any) -> tuple[Any, bool]:
@@ -29,23 +34,23 @@ def merge(base: Any, theirs: Any, ours: Any) -> tuple[Any, bool]:
 
 
 def _merge_lists(base: list[Any], theirs: list[Any], ours: list[Any]) -> list[Any]:
-    their_items, our_items = ([canonical(item) for item in side] for side in (theirs, ours))
-    in_base, in_theirs, in_ours = map(Counter, (map(canonical, base), their_items, our_items))
+    their_items, our_items = ([identity(item) for item in side] for side in (theirs, ours))
+    in_base, in_theirs, in_ours = map(Counter, (map(identity, base), their_items, our_items))
     # What both sides added, or both removed, counts once.
     added = (in_theirs - in_base) | (in_ours - in_base)
     removed = (in_base - in_theirs) | (in_base - in_ours)
     wanted = in_base + added - removed
 
     merged = []
-    for identity, item in zip(their_items, theirs, strict=True):
-        if wanted[identity] > 0:
-            wanted[identity] -= 1
+    for name, item in zip(their_items, theirs, strict=True):
+        if wanted[name] > 0:
+            wanted[name] -= 1
             merged.append(item)
     # From the end, since of several equal items it is the later ones that we added.
     additions = []
-    for identity, item in zip(reversed(our_items), reversed(ours), strict=True):
-        if wanted[identity] > 0:
-            wanted[identity] -= 1
+    for name, item in zip(reversed(our_items), reversed(ours), strict=True):
+        if wanted[name] > 0:
+            wanted[name] -= 1
             additions.append(item)
     return merged + additions[::-1]
 

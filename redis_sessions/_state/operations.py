@@ -10,6 +10,7 @@ from .._common import telemetry
 from .._common.deadline import Deadline
 from .._common.errors import not_found
 from .._common.limits import check_key_count
+from .._store import origins
 from .._store.keys import Owner
 from .._store.types import Change, Outcome, Records, Write
 from .calls import ReadState, Update
@@ -17,7 +18,9 @@ from .contention import Contention
 from .policies import Policies, plain_result
 from .records import TEMP_PREFIX, Cause, Edit, RecordCodec, Stored, scope_of, storable, storable_key
 from .revision import ABSENT
-from .views import Views
+from .tracked import TrackedState
+from .tracker import Tracker
+from .views import View, Views
 
 
 class State:
@@ -29,6 +32,13 @@ class State:
         self.policies = Policies(backend.options.conflicts)
         self.contention = Contention()
         self.views = Views(self.records, self.policies, backend.options.cache_bytes // 8)
+
+    def tracked(self, session: Owner, birth: str, view: View) -> TrackedState:
+        versions = view.versions
+        if self._backend.keys.partitioned:  # an append's script cannot reach the app's state
+            versions = {scope: version for scope, version in versions.items() if scope != "app"}
+        origin = origins.Origin(self._backend.executor, session, birth)
+        return TrackedState(view.values, Tracker(self.policies), origin, versions)
 
     async def read(self, owner: Owner, key: str | None = None) -> dict[str, Stored]:
         """The state that `owner` has of its own: all of it, or one key."""
@@ -45,20 +55,22 @@ class State:
         if owner.user is None and not has_layout:
             executor.doubt_layout(owner.app)
         if pending:
-            is_committed = await self._backend.cross_slot.is_committed(owner, pending)
+            is_committed = await self._backend.cross_slot.is_committed(owner, pending, deadline)
             # Whatever the verdict: the intent may have been applied, and followed by another.
             call = ReadState(key=key, committed_intent=pending[0] if is_committed else None)
             records = (await executor.run(call, owner, deadline)).details[0]
         return list(records)
 
-    async def app_records(self, owner: Owner, found_beside: Records) -> Records:
+    async def app_records(
+        self, owner: Owner, found_beside: Records, deadline: Deadline | None = None
+    ) -> Records:
         """The app's state, to go with what was just read from `owner`.
 
         It is read second, so that it includes the changes of every event read first.
         """
         if not self._backend.keys.partitioned:
             return found_beside
-        return await self.read_records(self._backend.keys.owner(owner.app))
+        return await self.read_records(self._backend.keys.owner(owner.app), None, deadline)
 
     async def read_unprefixed(self, owner: Owner) -> dict[str, Any]:
         state = await self.read(owner)
@@ -120,7 +132,13 @@ class State:
     async def write(self, owner: Owner, write: Write, changes: Sequence[Change]) -> Outcome:
         cross_slot = self._backend.cross_slot
         sets_keys = any(change.assignments for change in changes)
-        call = Update(write_id=write.id, changes=changes, member=owner.member, sets_keys=sets_keys)
+        call = Update(
+            write_id=write.id,
+            changes=changes,
+            member=owner.member,
+            sets_keys=sets_keys,
+            origins=await origins.preconditions(self._backend.executor, owner),
+        )
         outcome = await cross_slot.when_free(
             owner, write.deadline, lambda: cross_slot.write(call, owner, write.deadline)
         )

@@ -13,6 +13,7 @@ from .secrets import is_secret
 TEMP_PREFIX = "temp:"
 _CARRIED_VALUE_BYTES = 16 * 1024
 _CARRIED_CHANGE_BYTES = 2**20
+_VERSION_FIELD = b"\xffversion"  # see lua/lib/versions.lua
 _PAIR = b"\x92"  # msgpack's header for an array of two
 
 
@@ -66,6 +67,16 @@ def storable(state: object) -> dict[str, Any]:
     }
 
 
+def version_of(records: Records) -> str:
+    """Of a whole hash. It is "" if there is none, or if only format 1 has written to it."""
+    return records[records.index(_VERSION_FIELD) + 1].decode() if _VERSION_FIELD in records else ""
+
+
+def without_version(records: Records) -> Records:
+    at = records.index(_VERSION_FIELD) if _VERSION_FIELD in records else len(records)
+    return records[:at] + records[at + 2 :]
+
+
 def state_binding(owner: Owner, key: str) -> Binding:
     scope = scope_of(key)
     user = None if scope == "app" else owner.user
@@ -83,7 +94,7 @@ class RecordCodec:
         """An empty record, which stands for an absent key, is left out."""
         state = {}
         for name, record in zip(records[::2], records[1::2], strict=True):
-            if record:
+            if record and name != _VERSION_FIELD:
                 key = name.decode()
                 packed = self._envelope.open(record[WRITE_ID_LENGTH:], state_binding(owner, key))
                 state[key] = Stored(record[:WRITE_ID_LENGTH].decode(), *unpack(packed))

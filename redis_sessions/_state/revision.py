@@ -20,7 +20,7 @@ _ATTRIBUTE = "_storage_update_marker"
 _TAG = "redis-sessions/1"
 
 Seen = tuple[str, bytes | None]
-"""A key's version, and its packed base if its policy merges."""
+"""A key's version, and its packed value unless its policy is to overwrite."""
 
 
 class Block(NamedTuple):

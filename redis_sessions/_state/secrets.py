@@ -58,7 +58,11 @@ def _must_hide(key: str, value: Any) -> bool:
 
 
 def _names_a_secret(key: str) -> bool:
-    return key.startswith(_PREFIXES) or key.endswith(_SUFFIXES)
+    return key.startswith(_PREFIXES) or is_token_cache(key)
+
+
+def is_token_cache(key: str) -> bool:
+    return key.endswith(_SUFFIXES)
 
 
 def _is_credential(value: Any) -> bool:

@@ -9,9 +9,9 @@ from cachetools import LRUCache
 
 from .._common.locks import new_mutex
 from .._store.keys import Owner
-from .._store.types import Records
+from .._store.types import Records, Scope
 from .policies import Policies
-from .records import RecordCodec, Stored
+from .records import RecordCodec, Stored, version_of
 from .revision import Block
 
 _BYTES_PER_SCOPE, _BYTES_PER_FIELD = 640, 64
@@ -23,6 +23,7 @@ class View(NamedTuple):
 
     values: dict[str, Any]
     seen: list[Block]
+    versions: dict[Scope, str]
 
 
 class _Decoded(NamedTuple):
@@ -34,6 +35,7 @@ class _Decoded(NamedTuple):
     containers: bytes
     """Marshalled, which copies at C speed. These bytes never leave the process."""
     seen: Block
+    version: str
 
     def size(self) -> int:
         stored = sum(map(len, self.records)) + _BYTES_PER_FIELD * len(self.records)
@@ -54,13 +56,16 @@ class Views:
 
     def of(self, owner: Owner, own: Mapping[str, Stored], user: Records, app: Records) -> View:
         values = {key: each.value for key, each in own.items()}
-        view = View(values, [self._seen({key: each}) for key, each in own.items()])
-        for user_id, records in ((owner.user, user), (None, app)):
+        view = View(values, [self._seen({key: each}) for key, each in own.items()], {})
+        shared: dict[Scope, Records] = {"user": user, "app": app}
+        for scope, records in shared.items():
+            view.versions[scope] = ""
             if records:
-                decoded = self._decoded(owner, user_id, records)
+                decoded = self._decoded(owner, owner.user if scope == "user" else None, records)
                 view.values.update(decoded.scalars)
                 view.values.update(marshal.loads(decoded.containers))
                 view.seen.append(decoded.seen)
+                view.versions[scope] = decoded.version
         return view
 
     def _decoded(self, owner: Owner, user_id: str | None, records: Records) -> _Decoded:
@@ -72,7 +77,9 @@ class Views:
         values = {key: each.value for key, each in state.items()}
         containers = {key: value for key, value in values.items() if type(value) not in _IMMUTABLE}
         scalars = values | dict.fromkeys(containers)
-        decoded = _Decoded(records, scalars, marshal.dumps(containers), self._seen(state))
+        decoded = _Decoded(
+            records, scalars, marshal.dumps(containers), self._seen(state), version_of(records)
+        )
         if decoded.size() <= self._recent.maxsize:
             with self._mutex:
                 self._recent[owner.app, user_id] = decoded

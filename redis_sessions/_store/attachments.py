@@ -1,7 +1,7 @@
 """Names the data that other features keep beside a session, so that deleting it reaches them."""
 
 from .calls import Key
-from .keys import Owner
+from .keys import KeySpace, Owner
 
 RUNS, FRAMES = "runs", "frames"
 SESSION_PARTS = (RUNS, FRAMES)
@@ -25,3 +25,7 @@ def index_of(user: Owner) -> Key:
 
 def indexes_that_list(session: Owner) -> list[Key]:
     return [index_of(session), Key(session.key(RUN_SCHEDULE))]
+
+
+def run_channel(keys: KeySpace, session: Owner) -> bytes:
+    return keys.channel(session.keys.turn + b":runs")

@@ -98,11 +98,14 @@ class CrossSlot:
                 await asyncio.sleep(_BACKOFF.compute(min(attempt, 20)))
         return outcome
 
-    async def is_committed(self, app: Owner, pending: Sequence[bytes]) -> bool:
+    async def is_committed(
+        self, app: Owner, pending: Sequence[bytes], deadline: Deadline | None
+    ) -> bool:
         """For readers. Settling would be a write, which a missing replica holds up."""
         intent_id, partition = pending
         writers = self._keys.partition(app.app, int(partition))
-        return (await self._executor.run(ReadVerdict(intent_id=intent_id), writers)).status == "ok"
+        outcome = await self._executor.run(ReadVerdict(intent_id=intent_id), writers, deadline)
+        return outcome.status == "ok"
 
     async def try_to_settle(self, app: Owner, pending: Sequence[bytes]) -> None:
         with contextlib.suppress(StoreUnavailableError):

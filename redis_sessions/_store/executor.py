@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from google.adk.errors.session_not_found_error import SessionNotFoundError
+
 from .._common.deadline import Deadline
 from .._common.errors import (
     DamagedSessionError,
@@ -63,6 +65,15 @@ class Executor:
     ) -> None:
         self._client = client
         self._keys = keys
+        where = client.endpoint
+        self.store = (
+            where.addresses,
+            where.primary_name,
+            where.db,
+            id(where.settings.get("server")),
+            options.prefix,
+        )
+        """Equal for executors whose scripts reach the same keys."""
         self._partitions = options.partitions
         self._has_keys = bool(key_ids)
         self._is_real = client.endpoint.kind != "embedded"  # that has no shebangs and no users
@@ -162,6 +173,11 @@ class Executor:
                 )
             case "archived", [copy]:
                 raise ArchivedError(copy.decode())
+            case "erased", _:
+                raise SessionNotFoundError(
+                    "The session that this write was made for has been deleted, or has expired, "
+                    "since the work on it began. Nothing was written."
+                )
             case "turn_lost", _:
                 raise turn_lost(owner)
             case "wrong_key", [key_id]:

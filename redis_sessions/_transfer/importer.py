@@ -8,7 +8,7 @@ from .._backend import Backend
 from .._codec.events import Document, with_delta
 from .._codec.values import canonical, pack
 from .._common.limits import check_size
-from .._sessions.append import digest_of
+from .._sessions.drafts import digest_of
 from .._sessions.read import event_binding
 from .._state.operations import State
 from .._state.records import Cause, Edit, RecordCodec, Stored

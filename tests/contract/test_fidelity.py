@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field
 from pydantic_core import to_jsonable_python
 from support.helpers import SESSION, USER, event, write
 
-from redis_sessions._sessions import append
+from redis_sessions._sessions import drafts
 
 
 def content(*parts):
@@ -125,10 +125,10 @@ async def test_an_event_from_a_newer_adk_loads_and_stays_whole(backend, monkeypa
         document.get("content", {"parts": [{}]})["parts"][0]["hologram"] = {"depth": 3}
         return document
 
-    to_document = append.to_document
+    to_document = drafts.to_document
     session = await backend.service().create_session(**SESSION)
     with monkeypatch.context() as patch:
-        patch.setattr(append, "to_document", newer)
+        patch.setattr(drafts, "to_document", newer)
         await backend.service().append_event(session, EVENTS[name])
     older = backend.service()
     found = await older.get_session(**SESSION)

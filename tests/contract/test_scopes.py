@@ -22,7 +22,7 @@ async def test_scopes_are_separate_hashes_and_events_a_stream(service, backend):
     await write(service, await service.create_session(**SESSION), {"k": 1, "user:k": 2, "app:k": 3})
     for pattern, field in ("*s1:state", b"k"), ("*ada:state", b"user:k"), ("*app:state", b"app:k"):
         key, admin = backend.key(pattern)
-        assert admin.hkeys(key) == [field]
+        assert sorted(admin.hkeys(key)) == [field, b"\xffversion"]
     key, admin = backend.key("*s1:events")
     assert admin.xlen(key) == 1
 

@@ -1,5 +1,6 @@
 """What must be stored, in plain Python. A write makes a new Store and leaves the old one intact."""
 
+import copy
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,7 +15,12 @@ def scope_of(key):
 
 
 def part(state, scope):
-    return {key: value for key, value in state.items() if scope_of(key) == scope}
+    return {key: value for key, value in peek(state).items() if scope_of(key) == scope}
+
+
+def peek(state):
+    """A copy that a Session does not count as a read."""
+    return copy.deepcopy(dict(dict.items(state)))
 
 
 class StoredEvent(NamedTuple):

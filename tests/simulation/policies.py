@@ -1,4 +1,7 @@
-"""The state keys that the simulation writes: one for each policy, in each scope."""
+"""The state keys that the simulation writes: one for each policy and three with none, in each scope.
+
+A note is only ever assigned. A tally and a cart are read first.
+"""
 
 from simulation.model import PREFIXES
 
@@ -8,7 +11,7 @@ CONFLICTS = {
     "*claim": "reject",
     "*best": lambda base, theirs, ours: max(theirs or 0, ours),
 }
-NAMES = ("count", "count", "list", "claim", "best", "note")
+NAMES = ("count", "count", "list", "claim", "best", "note", "tally", "cart", "cart")
 
 
 def draw_key(world, scopes=tuple(PREFIXES), names=NAMES):
@@ -17,13 +20,25 @@ def draw_key(world, scopes=tuple(PREFIXES), names=NAMES):
 
 def edited(world, key, value):
     """What a tool that has read `value` writes. A claim or a note is never written twice."""
-    if key.endswith("count"):
-        return (value or 0) + world.random.randint(1, 9)
+    if key.endswith(("count", "tally")):
+        return (value or 0) + world.random.randint(1, 9 if key.endswith("count") else 2)
     if key.endswith("best"):
         return world.random.randint(1, 99)
     if key.endswith("list"):
         return [*(item for item in value or () if world.random.random() < 0.8), world.unique()]
+    if key.endswith("cart"):  # the last item stays, or the new one would take its place
+        *older, last = value or [None]
+        kept = [item for item in older if world.random.random() < 0.6]
+        return [*kept, *filter(None, [last]), world.unique()]
     return world.unique()
+
+
+def is_refused(key, base, theirs, ours):
+    if theirs == base or not key.endswith(("claim", "tally", "cart")):
+        return False
+    if key.endswith("cart") and theirs is not None:
+        return any(item not in theirs and item not in ours for item in base or ())
+    return True
 
 
 def combined(key, base, theirs, ours):
@@ -34,6 +49,11 @@ def combined(key, base, theirs, ours):
         return (theirs or 0) + ours - (base or 0)
     if key.endswith("best"):
         return max(theirs or 0, ours)
+    if key.endswith("cart"):
+        base = base or []
+        return [item for item in theirs if item in ours or item not in base] + [
+            item for item in ours if item not in base
+        ]
     if key.endswith("list"):
         base, theirs = base or [], theirs or []
         kept = [item for item in theirs if item in ours or item not in base]

@@ -31,6 +31,8 @@ def test_the_service_keeps_its_guarantees(server):
         assert tally[f"calls: {name}"] > 5, name
     assert sum(name.startswith("injected") for name in tally) == 9
     assert all(tally[f"writes: {each}"] > 20 for each in ("acknowledged", "refused", "in doubt"))
+    assert all(tally[f"conflicts: {name}"] for name in ("claim", "tally"))
+    assert tally["appends: refreshed the Session"] > 10
     assert tally["subscribers: changes heard"] > 100
     for script in ("accept_run", "claim_run", "renew_run", "end_run", "hand_over_run", "adopt_run"):
         assert tally[f"runs: {script} ok"] > 3, script

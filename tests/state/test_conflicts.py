@@ -177,13 +177,6 @@ async def test_own_writes_never_conflict_and_take_one_round_trip(backend, wire, 
     assert (wire.trips, caplog.text) == (["append"] * 3, "")
 
 
-async def test_an_append_does_not_pull_in_the_values_of_others(service):
-    ours, theirs = await two_sessions(service)
-    await write(service, theirs, {"user:theirs": 1})
-    await write(service, ours, {"user:ours": 1})
-    assert ours.state == {"user:ours": 1}
-
-
 @SHARED_KEYS
 async def test_an_overwrite_is_reported_only_if_it_was_concurrent(service, caplog, key):
     ours, theirs = await two_sessions(service)

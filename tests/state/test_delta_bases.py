@@ -6,8 +6,7 @@ import pytest
 from google.adk.agents import LlmAgent
 from google.adk.errors import StaleSessionError
 from google.adk.runners import Runner
-from google.genai import types
-from support.agents import Replies, call, say
+from support.agents import Replies, say
 from support.helpers import APP, SESSION, USER, event, take, write
 from support.serving import SESSIONS, gated_request, served
 
@@ -131,26 +130,3 @@ async def test_a_delta_that_came_over_http_reports_what_it_replaces(simple, rout
         async with asyncio.timeout(20):
             change = await anext(each async for each in changes if each.scope == "user")
     assert change.overwritten == ["user:k"]
-
-
-async def test_parallel_tool_calls_count_once_through_state_and_twice_by_modify_state(simple):
-    service = simple.service(conflicts={"app:*": "add"})
-    await service.create_session(**SESSION)
-    both_have_read = asyncio.Barrier(2)
-
-    async def order(tool_context):
-        count = tool_context.state.get("app:folded", 0)
-        await both_have_read.wait()
-        tool_context.state["app:folded"] = count + 1
-        await service.modify_state(**APP, key="app:exact", change=lambda n: (n or 0) + 1)
-
-    class TwoCalls(Replies):
-        async def generate_content_async(self, llm_request, stream=False):
-            async for response in super().generate_content_async(llm_request):
-                if response.content.parts[0].function_call:
-                    response.content = types.ModelContent([call(order), call(order)])
-                yield response
-
-    agent = LlmAgent(name="a", model=TwoCalls(replies=[call(order)]), tools=[order])
-    await say(Runner(**APP, agent=agent, session_service=service), "two, please")
-    assert await service.get_app_state(**APP) == {"folded": 1, "exact": 2}

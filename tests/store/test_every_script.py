@@ -86,6 +86,11 @@ async def artifacts(store, wire):
     assert await service.list_artifact_keys(**SESSION) == []
 
 
+async def another_store(store, wire):
+    session = await store.service().get_session(**SESSION)
+    await RedisMemoryService(store.service(prefix="other")).add_session_to_memory(session)
+
+
 async def memory(store, wire):
     service = RedisMemoryService(store.service())
     await service.add_events_to_memory(**USER, events=[event("tea", id="a"), event("tea", id="b")])
@@ -134,7 +139,7 @@ async def deletion(store, wire):
 
 
 STEPS = [sessions, changes, turns, an_abandoned_intent, transfer, runs, compacted_history]
-STEPS += [artifacts, memory, archive, deletion]
+STEPS += [artifacts, another_store, memory, archive, deletion]
 
 
 @pytest.mark.parametrize("name", ["embedded", *SINGLE_SERVERS])

@@ -18,15 +18,16 @@ BIN = Path(sys.executable).parent
 
 
 class Replies(BaseLlm):
-    """Gives the next of its replies: a text, or the name of a tool to call."""
+    """Gives the next of its replies: a text, a call, or a list of parallel calls."""
 
     model: str = "replies"
     replies: list = []  # noqa: RUF012 - pydantic copies it
 
     async def generate_content_async(self, llm_request, stream=False):
         reply = self.replies.pop(0) if self.replies else "done"
-        part = reply if isinstance(reply, types.Part) else types.Part(text=reply)
-        yield LlmResponse(content=types.Content(role="model", parts=[part]))
+        part = types.Part(text=reply) if isinstance(reply, str) else reply
+        parts = part if isinstance(part, list) else [part]
+        yield LlmResponse(content=types.Content(role="model", parts=parts))
 
 
 def call(tool, **args):

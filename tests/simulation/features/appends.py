@@ -16,8 +16,8 @@ from simulation.calls import CallFailed, require
 from simulation.features.feature import Feature
 from simulation.features.reads import Reads
 from simulation.features.turns import Turns
-from simulation.model import StoredEvent
-from simulation.policies import combined, draw_key, edited
+from simulation.model import StoredEvent, peek
+from simulation.policies import combined, draw_key, edited, is_refused
 
 
 @dataclass
@@ -28,14 +28,20 @@ class Batch:
     """The events as they were made."""
     base: dict
     """The state on which they were first offered."""
+    notes: dict
 
     def is_in(self, store):
         stored = store.sessions.get((self.session.user_id, self.session.id))
         return bool(stored) and any(each.id == self.drafts[0].id for each in stored.events)
 
     def is_rejected_by(self, state):
-        claims = {key for each in self.drafts for key in each.delta if key.endswith("claim")}
-        return any(state.get(key) != self.base.get(key) for key in claims)
+        base, state = dict(self.base), dict(state)
+        for draft in self.drafts:
+            for key, ours in draft.delta.items():
+                if is_refused(key, base.get(key), state.get(key), ours):
+                    return True
+                state[key], base[key] = combined(key, base.get(key), state.get(key), ours), ours
+        return False
 
     def appended_to(self, store, ids, now_ms):
         base = dict(self.base)
@@ -69,14 +75,17 @@ class Appends(Feature):
             return await reads.get_session(call)
         reads.loaded.rotate(self.random.choice([0, 0, 1]))
         session = reads.loaded.pop()
-        state, events = copy.deepcopy(session.state), []
+        base, written, events = {}, {}, []
         for _ in range(self.random.choice([1, 1, 2, 3])):
             keys = [draw_key(self.world) for _ in range(self.random.randint(0, 3))]
-            delta = {key: edited(self.world, key, state.get(key)) for key in keys}
-            state |= delta
+            for key in keys:
+                seen = reads.notes[id(session)] if key.endswith("note") else session.state
+                base.setdefault(key, copy.deepcopy(seen.get(key)))
+            delta = {key: edited(self.world, key, (base | written)[key]) for key in keys}
+            written |= delta
             events.append(self._event(call, delta))
         drafts = copy.deepcopy([*map(StoredEvent.of, events)])
-        await self._offer(call, Batch(session, events, drafts, copy.deepcopy(session.state)))
+        await self._offer(call, Batch(session, events, drafts, base, reads.notes[id(session)]))
 
     async def append_again(self, call):
         """With the same Session, or with one that was loaded since."""
@@ -87,6 +96,7 @@ class Appends(Feature):
         index = next((i for i, each in enumerate(loaded) if each.state["born"] == born), None)
         if index is not None and self.random.random() < 0.6:
             batch.session = loaded[index]
+            batch.notes = self.world.features[Reads].notes[id(batch.session)]
             del loaded[index]
         await self._offer(call, batch, "again ")
 
@@ -122,23 +132,40 @@ class Appends(Feature):
             StaleSessionError: was_overtaken,
             SessionNotFoundError: call.session_was_missing,
         }
-        before = copy.deepcopy(session.state), len(session.events), batch.drafts
+        before = peek(session.state), len(session.events), batch.drafts
         try:
             await turns.write(call, appending, effects, refusals)
-        except CallFailed:
-            after = session.state, len(session.events), [*map(StoredEvent.of, batch.events)]
+        except CallFailed as failure:
+            if isinstance(failure.__cause__, StateConflictError):
+                world.tally[f"conflicts: {failure.__cause__.keys[0].rpartition(':')[2]}"] += 1
+            after = peek(session.state), len(session.events), [*map(StoredEvent.of, batch.events)]
             require(after == before, f"{call} failed, but changed its Session or Event")
             self._failed.append(batch)
         else:
             if not remark:
                 require(session.events[before[1] :] == batch.events, f"{call} left its Session old")
-            world.features[Reads].keep(session)
+            appended = session.events[before[1] :]
+            notes = {key: value for e in appended for key, value in e.actions.state_delta.items()}
+            if peek(session.state) != before[0] | notes:
+                world.tally["appends: refreshed the Session"] += 1
+                self._check_refresh(call, session, before[0] | notes)
+            world.features[Reads].keep(session, batch.notes | notes)
+
+    def _check_refresh(self, call, session, unrefreshed):
+        state = peek(session.state)
+        for key in sorted(state.keys() | unrefreshed.keys()):
+            if state.get(key) != unrefreshed.get(key):
+                call.require_stored(
+                    state.get(key), lambda store, k=key: store.state(*call.ids).get(k)
+                )
 
     def _event(self, call, delta):
         return Event(
             id=f"e{self.world.unique()[1:-1]}",
             author="tool",
-            invocation_id=uuid.uuid4().hex,  # or it could equal an Event of an earlier world
+            custom_metadata={
+                "unique": uuid.uuid4().hex
+            },  # or an earlier world could have its equal
             timestamp=call.number + self.random.randint(0, 20),  # not always in order
             content=types.Content(parts=[types.Part(text=self.world.unique())]),
             actions=EventActions(state_delta=delta),

@@ -8,7 +8,7 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 
 from simulation.calls import require
 from simulation.features.feature import Feature
-from simulation.model import StoredEvent, part
+from simulation.model import StoredEvent, part, peek
 
 
 class Reads(Feature):
@@ -16,12 +16,15 @@ class Reads(Feature):
         super().__init__(world)
         self.loaded = deque(maxlen=5)
         """Session objects that no call is using, the newest last."""
+        self.notes = {}
+        """By a Session's `id`, the notes that it last loaded or wrote. It may have newer ones."""
 
     def operations(self):
         return {self.get_session: 10, self.get_state: 2, self.list: 1.5, self.page_events: 1}
 
-    def keep(self, session):
+    def keep(self, session, notes=None):
         self.loaded.append(session)
+        self.notes[id(session)] = peek(session.state) if notes is None else notes
 
     async def get_session(self, call):
         call.user, call.session_id = self.world.draw_ids()

@@ -22,7 +22,7 @@ class Sessions(Feature):
         call.user, call.session_id = map(self.random.choice, (world.users, world.session_ids))
         key = draw_key(world)
         state = {"born": world.unique(), key: edited(world, key, None)}
-        only_if_absent = ":" in key and not key.endswith("note")
+        only_if_absent = ":" in key and not key.endswith(("note", "tally", "cart"))
 
         def effects(store, request):
             if call.ids not in store.sessions:
