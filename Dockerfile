@@ -6,8 +6,8 @@ COPY lua package/lua
 COPY redis_sessions package/redis_sessions
 RUN pip install --no-cache-dir './package[archive,encryption]' && useradd agent
 
-# Without --share-all, ADK keeps artifacts in the agents' folder.
+# With --no-share-all, ADK keeps artifacts in the agents' folder.
 COPY --chown=agent examples agents
 USER agent
 ENV PORT=8080
-CMD ["redis-sessions", "serve", "agents", "--host", "0.0.0.0", "--share-all"]
+CMD ["redis-sessions", "serve", "agents", "--host", "0.0.0.0"]

@@ -95,7 +95,7 @@ async def tour(url: str, service: RedisSessionService) -> None:
             state = await service.get_user_state(app_name=APP, user_id=GUEST)
             avoided = ", ".join(sorted(state["dietary_preferences"]))
             after = (await service.get_app_state(app_name=APP))["orders"]
-            print(f"  user:dietary_preferences (merge): {avoided}")
+            print(f"  user:dietary_preferences (no policy): {avoided}")
             print(f"  app:orders (add): {before} -> {after}")
 
             print("\n5. B goes down in mid-reply. C finishes it, and the order is placed once.")

@@ -94,8 +94,9 @@ class ReplicaInItsOwnProcess:
     async def running(cls, url: str) -> AsyncIterator["ReplicaInItsOwnProcess"]:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        command = [Path(sysconfig.get_path("scripts"), "redis-sessions"), "serve", "--share-all"]
+        command = [Path(sysconfig.get_path("scripts"), "redis-sessions"), "serve"]
         command += [Path(__file__).parent, f"--port={port}", f"--turn-lease={LEASE_SECONDS}"]
+        command += ["--no-use-local-storage"]  # files that `adk web` left here are not the demo's
         base_url = f"http://127.0.0.1:{port}/apps/{APP}/users/{GUEST}/sessions"
         async with httpx.AsyncClient(base_url=base_url, timeout=60, trust_env=False) as http:
             with tempfile.TemporaryFile("w+") as log:

@@ -28,7 +28,7 @@ def main() -> None:
     app = create_app(
         agents_dir=EXAMPLES,
         service=service,
-        share_all=True,
+        use_local_storage=False,  # files that `adk web` left here are not this page's
         turn_lease=2,  # short, so that a takeover is soon seen
         allow_origins=options.allow_origins,
     )

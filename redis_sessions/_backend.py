@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ._codec.envelope import Envelope
 from ._common.errors import StoreUnavailableError
 from ._common.limits import check_name
-from ._common.options import ARCHIVE_VARIABLE, Options, read_options
+from ._common.options import ARCHIVE_VARIABLE, Options, check_archive, read_options
 from ._redis import borrowing, endpoint
 from ._redis.client import Client
 from ._redis.pubsub import PubSub
@@ -47,6 +47,7 @@ class Backend:
         options = self.options.model_copy(
             update={"archive": read_options((), {"archive": url}).archive}
         )
+        check_archive(options)
         self._archive_table, self.options = _archive_table(options), options
 
     def archive_table(self, why_needed: str) -> "ArchiveTable":

@@ -27,9 +27,10 @@ from ._http.hosting import Hosting, OnDisconnect
 from ._http.paging import add_paging_routes
 from ._http.run_routes import add_run_routes
 from ._http.runners import make_runners_take_turns
-from ._http.services import companions_of, service_uris
+from ._http.services import check_nothing_is_left_on_disk, companions_of, service_uris
 from ._http.skipping import give_whole_sessions_to
 from ._http.turns import TurnMiddleware
+from ._http.withholding import WithholdingMiddleware
 from ._runs.model import OnBusy, Settings, check_on_busy
 from ._sessions.service import RedisSessionService, backend_of
 
@@ -43,12 +44,12 @@ def create_app(
     agents_dir: str | os.PathLike[str],
     service: RedisSessionService,
     archive: str | None = None,
-    share_all: bool = False,
+    share_all: bool = True,
     skip_compacted: bool = False,
     turn_wait: float | timedelta = 30,
     turn_lease: float | timedelta = 10,
     shutdown_grace: float | timedelta = 7,
-    on_disconnect: OnDisconnect = "abort",
+    on_disconnect: OnDisconnect = "continue",
     on_busy: OnBusy = "enqueue",
     run_timeout: float | timedelta = 3600,
     repeatable_tools: Iterable[str] = (),
@@ -66,7 +67,7 @@ def create_app(
         turn_wait: Seconds that a request waits for its session's turn before it gets a 409.
         turn_lease: Seconds after this replica dies until another may take its turns and runs.
         shutdown_grace: Seconds that the turns under way get to finish after SIGTERM.
-        on_disconnect: Whether a run of `/run` or `/run_sse` is aborted when its client leaves.
+        on_disconnect: Whether a run of `/run` or `/run_sse` goes on when its client leaves.
         on_busy: What a run or a rewind does when its session has a turn under way.
         run_timeout: Seconds that a run may take, over all its attempts.
         repeatable_tools: Names or globs of tools that may run again after an interruption.
@@ -89,6 +90,8 @@ def create_app(
 
     if archive:
         backend_of(service).use_archive(archive)
+    if share_all:
+        check_nothing_is_left_on_disk(folder, adk_options)
     adk_options |= service_uris(service, adk_options, share_all=share_all)
     adk_options.setdefault("web", False)
     app = get_fast_api_app(agents_dir=str(folder), **adk_options)
@@ -121,6 +124,7 @@ def _add_middleware(app: FastAPI, hosting: Hosting) -> None:
     limit = answering.body_limit(largest)
     # Innermost, so that a request has passed ADK's own checks before it can hold a turn.
     app.user_middleware += [
+        Middleware(WithholdingMiddleware, routes=list(app.routes)),
         Middleware(answering.AnswerMiddleware, routes=list(app.routes), max_body_bytes=limit),
         Middleware(TurnMiddleware, hosting=hosting),
     ]
@@ -133,10 +137,10 @@ def _add_middleware(app: FastAPI, hosting: Hosting) -> None:
 def _add_routes(app: FastAPI, service: RedisSessionService, drain: Drain) -> None:
     @app.get("/ready")
     async def ready() -> dict[str, str]:
-        """200 if Redis answers, otherwise 503."""
+        """200 if Redis answers and will take writes, otherwise 503."""
         try:
             async with drain.limit(), asyncio.timeout(_READY_SECONDS):
-                await service.ping()
+                await backend_of(service).client.refuse_eviction()
         except TimeoutError:
             raise StoreUnavailableError("Redis did not answer in time") from None
         return {"status": "ready"}

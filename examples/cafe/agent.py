@@ -11,8 +11,8 @@ from google.genai import types
 
 from .scripted_model import ScriptedBarista
 
-# What to do when two conversations change the same key at once.
-CONFLICTS = {"user:dietary_preferences": "merge", "app:orders": "add"}
+# Two conversations that both make 4 into 5 mean 6. Lists such as the guest's need no policy.
+CONFLICTS = {"app:orders": "add"}
 
 RECEIPT = "receipt.txt"
 

@@ -1,15 +1,17 @@
 #!lua flags=no-writes
 -- Reads some entries of one of the partition's lists of copies, in order.
 -- Owner:   a partition
--- Replies: {ok, entries, the partition's store id or ''}
+-- Replies: {ok, entries, 1 for each that is erased and 0 for the others,
+--           the partition's store id or ''}
 local args = require 'args'
 local call = require 'lib/call'
 local keys = require 'keys'
 
 local refusal = call.disagreement()
 if refusal then return refusal end
-return {
-  'ok',
-  redis.call('ZRANGE', args.list, '(' .. args.after, '(' .. args.before, 'BYLEX', 'LIMIT', 0, 100),
-  redis.call('HGET', keys.layout, 'archive') or '',
-}
+local entries, erased = redis.call('ZRANGE', args.list,
+  '(' .. args.after, '(' .. args.before, 'BYLEX', 'LIMIT', 0, 100), {}
+for i, entry in ipairs(entries) do
+  erased[i] = redis.call('ZRANK', args.erased, entry) and 1 or 0
+end
+return { 'ok', entries, erased, redis.call('HGET', keys.layout, 'archive') or '' }

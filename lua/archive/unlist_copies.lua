@@ -11,4 +11,5 @@ if refusal then return refusal end
 
 redis.call('ZREM', args.lists.pending, unpack(args.entries))
 redis.call('ZREM', args.lists.committed, unpack(args.entries))
+redis.call('ZREM', args.lists.erased, unpack(args.entries))
 return { 'ok' }

@@ -2,6 +2,7 @@
 -- Adds frames to a run that its keeper is running. Those of an earlier sending are passed over.
 -- Owner:   a session
 -- Replies: {ok, 1 if the run is to be cancelled} | {lost}
+--          | {behind} if a failover has lost some of the frames before these
 local args = require 'args'
 local frames = require 'runs/lib/frames'
 local guard = require 'lib/guard'
@@ -11,8 +12,8 @@ local request = require 'lib/request'
 local refusal = request.answer() or guard.refusal({})
 if refusal then return refusal end
 local run = ledger.kept(args.id, args.token)
--- With fewer frames than the keeper has written, a failover has lost some.
-if not run or guard.lost_turn(args.token) or run.written < args.written then return { 'lost' } end
+if not run or guard.lost_turn(args.token) then return { 'lost' } end
+if run.written < args.written then return { 'behind' } end
 
 for i = run.written - args.written + 1, #args.frames do
   local frame = args.frames[i]

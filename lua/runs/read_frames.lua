@@ -31,6 +31,11 @@ if not after then
 end
 local last = run and run.last or header.frame
 if run and after == run.last then return reply(after, {}) end
+-- A failover has lost partial frames that the follower got. Their keeper will send them again.
+local running = ledger.unfinished()[1]
+if after > last and running and running.holder == args.after_token and not (run and run.ended) then
+  return reply(after, {})
+end
 if after > last or (run and frames.have_expired(run)) then return { 'gone' } end
 if args.after_token ~= '' then
   -- After a failover, another keeper may have written other frames under the same numbers.

@@ -12,8 +12,9 @@ from .._store import attachments
 from .._store.calls import Key
 from .._store.keys import Owner
 from .._store.types import position_of
-from . import sweeping
+from . import erasing
 from .calls import BeginArchiving, CommitArchiving, Digest, Entry, Lists, ReadEntries
+from .copies import new_copy_id
 from .parts import Part
 
 
@@ -21,7 +22,7 @@ async def archive(
     backend: Backend, session: Owner, idle_since: float, *, dry_run: bool = False
 ) -> int | None:
     """Returns the bytes moved, or None if the session is in use, or changed meanwhile."""
-    copy, table = sweeping.new_copy_id(), backend.archive_table("Archiving needs a database")
+    copy, table = new_copy_id(), backend.archive_table("Archiving needs a database")
     common: dict[str, Any] = {
         "lists": Lists.of(session),
         "run_schedule": Key(session.key(attachments.RUN_SCHEDULE)),
@@ -50,7 +51,7 @@ async def archive(
         commit = CommitArchiving(**common, copy=copy, last=last)
         if (await run(commit, session)).status == "ok":
             return size
-    if await sweeping.withdraw(backend, session, copy) and not reached and size:
+    if await erasing.withdraw(backend, session, copy) and not reached and size:
         raise StoreUnavailableError(f"The archive at {table} did not give back what was written")
     return None
 

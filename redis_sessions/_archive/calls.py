@@ -13,10 +13,11 @@ class Lists(NamedTuple):
 
     pending: Key
     committed: Key
+    erased: Key
 
     @classmethod
     def of(cls, owner: Owner) -> "Lists":
-        return cls(Key(owner.key("archive:pending")), Key(owner.key("archive:committed")))
+        return cls(*(Key(owner.key(f"archive:{name}")) for name in cls._fields))
 
 
 class Entry(NamedTuple):
@@ -40,11 +41,13 @@ class Judged(NamedTuple):
 
     head: Key
     id: str
+    entry: bytes
     is_overdue: bool
 
 
 @dataclass(kw_only=True, slots=True)
 class _Archiving(ScriptCall):
+    MUST_LAST = True
     lists: Lists
     run_schedule: Key
     member: str
@@ -75,6 +78,7 @@ class ReadEntries(ScriptCall):
 class RestoreEntries(ScriptCall):
     LUA = "archive/restore_entries.lua"
     APPLIED = ()  # the rows stay, so a lost restore is only made again
+    MUST_LAST = False  # it is part of a read
     copy: str
     entries: Sequence[Entry]
     digests: Sequence[Digest]
@@ -84,6 +88,7 @@ class RestoreEntries(ScriptCall):
 class ListCopies(ScriptCall):
     LUA = "archive/list_copies.lua"
     list: Key
+    erased: Key
     after: bytes
     before: bytes
 
@@ -97,7 +102,9 @@ class FindArchived(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class CondemnCopies(ScriptCall):
     LUA = "archive/condemn_copies.lua"
+    lists: Lists
     copies: Sequence[Judged]
+    erases: bool
 
 
 @dataclass(kw_only=True, slots=True)

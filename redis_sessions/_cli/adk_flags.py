@@ -78,7 +78,7 @@ def adk_flags(command: Command) -> Command:
         click.option(
             "--use-local-storage/--no-use-local-storage",
             default=None,
-            help="Keep artifacts that have no URI in .adk (the default), or in memory.",
+            help="With --no-share-all, keep artifacts in .adk (the default), or in memory.",
         ),
         _list("--extra-plugins", "MODULE.NAME", "Plugin classes or instances for every agent."),
         _switch("--a2a", "Serve each agent that has an agent.json at /a2a/APP."),

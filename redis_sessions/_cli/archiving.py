@@ -1,6 +1,7 @@
 """`archive`."""
 
 import re
+from typing import Any
 
 import click
 from rich.filesize import decimal
@@ -29,6 +30,14 @@ def _seconds(duration: str) -> float:
     metavar="DURATION",
     help="Archive the sessions that were not written for this long, such as 7d or 12h.",
 )
+@click.option(
+    "--grace",
+    type=_seconds,
+    default=f"{sweeping.GRACE_SECONDS // 86_400}d",
+    show_default=True,
+    metavar="DURATION",
+    help="Keep unneeded rows this long, as an older snapshot of Redis may need them.",
+)
 @click.option("--restore", is_flag=True, help="Bring every archived session back into Redis.")
 @click.option("--app", metavar="NAME", help="Only this app.")
 @dry_run_option
@@ -37,6 +46,7 @@ def _seconds(duration: str) -> float:
 async def archive(
     backend: Backend,
     idle: float | None,
+    grace: float,
     restore: bool,
     app: str | None,
     dry_run: bool,
@@ -47,16 +57,16 @@ async def archive(
         raise click.UsageError("Give either --idle or --restore")
     apps, tallies = await _paired_apps(backend, app), list[Tally]()
     with showing_progress("Restoring sessions" if restore else "Archiving sessions") as step:
+        how: dict[str, Any] = {"grace": grace, "dry_run": dry_run, "progress": lambda _: step()}
         for each in apps:
             tallies.append(
-                await restore_all(backend, each, dry_run=dry_run, progress=lambda _: step())
+                await restore_all(backend, each, **how)
                 if idle is None
-                else await archive_idle(
-                    backend, each, idle, dry_run=dry_run, progress=lambda _: step()
-                )
+                else await archive_idle(backend, each, idle, **how)
             )
     sessions, failed = sum(t.sessions for t in tallies), sum(t.failed for t in tallies)
     freed, swept = sum(t.bytes for t in tallies), sum(t.swept for t in tallies)
+    in_grace = sum(t.in_grace for t in tallies)
     if restore:
         counts = {"restored": sessions, "failed": failed}
         summary = f"{sessions:,} restored, {failed:,} failed"
@@ -64,10 +74,11 @@ async def archive(
         counts = {"archived": sessions, "bytes_freed": freed}
         summary = f"{sessions:,} archived, freeing about {decimal(freed)} of Redis"
     if as_json:
-        print_json({"dry_run": dry_run, **counts, "swept": swept})
+        print_json({"dry_run": dry_run, **counts, "swept": swept, "in_grace": in_grace})
     else:
         say(("Sessions: ", "bold"), summary)
-        say("Dry run: nothing was moved." if dry_run else f"Unneeded copies swept: {swept:,}")
+        unneeded = f"Unneeded copies: {swept:,} deleted, {in_grace:,} kept for the grace period"
+        say("Dry run: nothing was moved." if dry_run else unneeded)
     if failed:
         raise ValueError("Not everything was restored")
 
@@ -75,6 +86,7 @@ async def archive(
 async def _paired_apps(backend: Backend, only: str | None) -> list[Owner]:
     """Checks them all first, so that a wrong Redis puts none of its own apps in the table."""
     backend.archive_table("This command needs a database")
+    await backend.client.refuse_eviction()
     # With the table's apps, as an emptied Redis has none to be refused for.
     names = {*await scan.apps(backend.client, backend.keys), *await sweeping.apps_in_table(backend)}
     if only is not None and only not in names:

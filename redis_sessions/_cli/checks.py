@@ -7,12 +7,14 @@ from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from .._archive import restoring, sweeping
+from .._archive.copies import listed
 from .._backend import Backend
 from .._common.errors import FormatVersionError, RedisSessionsError, StoreUnavailableError
 from .._common.options import Options
 from .._redis import acl
 from .._redis.client import Client
-from .._redis.handshake import WAIT_FOR_NONE, lacks_wait, major_version, parse_info
+from .._redis.handshake import major_version
+from .._redis.primary import evicting_policy, parse_info
 from .._store import scan
 from .._store.executor import CheckLayout
 from .shell import without_logins
@@ -34,9 +36,9 @@ async def examine(backend: Backend) -> list[Finding]:
     findings = []
     free_bytes = []
     for slot in await client.ping():
-        has_wait = await _has_wait(client, slot)
-        if backend.options.wait_replicas and not has_wait:
-            remedy = "Allow WAIT, or leave wait_replicas out: every write is refused now."
+        has_wait = await client.has_wait(slot)
+        if backend.options.wait_replicas not in (0, "auto") and not has_wait:
+            remedy = "Allow WAIT, or leave wait_replicas at auto: every write is refused now."
             findings.append(Finding("wait", "fail", "WAIT is refused", remedy))
         try:
             info = parse_info(await client.read("INFO", slot=slot))
@@ -56,20 +58,12 @@ async def examine(backend: Backend) -> list[Finding]:
     return [*dict.fromkeys(findings), await _latency(client)]
 
 
-async def _has_wait(client: Client, slot: int) -> bool:
-    try:
-        await client.read(*WAIT_FOR_NONE, slot=slot)
-    except StoreUnavailableError as error:
-        return not lacks_wait(error)
-    return True
-
-
 def _from_info(
     info: Mapping[str, str], kind: str, options: Options, has_wait: bool
 ) -> Iterator[Finding]:
     yield _version(info)
     yield _topology(info, kind, options.wait_replicas, has_wait)
-    yield _eviction(info)
+    yield _eviction(info, options.allow_eviction)
     yield from _memory(info)
     yield _persistence(info)
 
@@ -94,31 +88,36 @@ def _version(info: Mapping[str, str]) -> Finding:
     return Finding("version", "ok", name)
 
 
-def _topology(info: Mapping[str, str], kind: str, wanted: int, has_wait: bool) -> Finding:
+def _topology(
+    info: Mapping[str, str], kind: str, wanted: int | Literal["auto"], has_wait: bool
+) -> Finding:
     if info.get("cluster_enabled") == "1" and kind != "cluster":
         return Finding("topology", "fail", "a cluster node", "Use a redis+cluster:// URL.")
     if info.get("role") in ("slave", "replica"):
         return Finding("topology", "fail", "a replica", "Point the URL at the primary.")
     replicas = _number(info, "connected_slaves")
     if replicas is None or not info.get("role"):
-        return _unknown("topology", "the URL names a primary with wait_replicas replicas")
+        return _unknown("topology", "the URL names a primary that has a replica")
     found = f"{kind}, replicas: {replicas}, wait_replicas={wanted}"
+    if wanted == "auto":
+        wanted = replicas if has_wait else 0
     if wanted > replicas:
         remedy = "Add replicas or lower wait_replicas: no write can be acknowledged now."
         return Finding("topology", "fail", found, remedy)
     if wanted < replicas:
-        change = f"Set wait_replicas={replicas}" if has_wait else "Use a server that allows WAIT"
+        change = "Leave wait_replicas at auto" if has_wait else "Use a server that allows WAIT"
         remedy = f"{change}, or a failover can lose acknowledged writes."
         return Finding("topology", "warn", found, remedy)
     return Finding("topology", "ok", found)
 
 
-def _eviction(info: Mapping[str, str]) -> Finding:
+def _eviction(info: Mapping[str, str], is_allowed: bool) -> Finding:
     if not (policy := info.get("maxmemory_policy")):
         return _unknown("eviction", "the eviction policy is noeviction")
-    if policy != "noeviction":
-        remedy = "Set maxmemory-policy to noeviction, or sessions can vanish without a trace."
-        return Finding("eviction", "fail", policy, remedy)
+    if evicting_policy(info):
+        risk = "sessions can vanish without a trace" if is_allowed else "every write is refused"
+        remedy = f"Set maxmemory-policy to noeviction, or {risk}."
+        return Finding("eviction", "warn" if is_allowed else "fail", policy, remedy)
     return Finding("eviction", "ok", policy)
 
 
@@ -172,7 +171,7 @@ async def _archive(backend: Backend) -> list[Finding]:
     apps, archived = await scan.apps(backend.client, backend.keys), 0
     try:
         for app in apps:
-            async for copies in sweeping.listed(backend, backend.owner(app)):
+            async for copies in listed(backend, backend.owner(app)):
                 named = await restoring.copies_of(backend, [copy.session for copy in copies])
                 archived += sum(copy.id == id for copy, id in zip(copies, named, strict=True))
         if not archived and backend.options.archive is None:

@@ -13,6 +13,7 @@ from .._backend import Backend
 from .._store import scan
 from .._transfer import jsonl
 from .._transfer.files import MAX_RECORD_MB, Files, fits_by_default
+from .._transfer.from_disk import Folders
 from .._transfer.from_store import OwnStore, Selection
 from .._transfer.importer import Importer
 from .._transfer.model import SessionCopy, StateCopy, Unreadable
@@ -85,6 +86,8 @@ async def migrate(
         archive=from_archive,
     ) as source:
         await copy_in(source, Importer(backend, dry_run), as_json)
+        if isinstance(source, Folders) and not dry_run:
+            source.note_copied()
 
 
 @click.command("import")

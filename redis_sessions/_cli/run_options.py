@@ -29,7 +29,7 @@ def run_options(command: F) -> F:
         _duration("--run-timeout", 3600, "How long a run may take, over all its attempts."),
         _choice(
             "--on-disconnect",
-            ("abort", "continue"),
+            ("continue", "abort"),
             "What a run of /run or /run_sse does when its client leaves.",
         ),
         _choice("--on-busy", get_args(OnBusy), "What a run or a rewind does on a busy session."),

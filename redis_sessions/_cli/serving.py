@@ -36,7 +36,12 @@ def load_services(agents_dir: Path) -> None:
 @click.command()
 @click.argument("agents_dir", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--web", is_flag=True, help="Serve ADK's development UI too.")
-@click.option("--share-all", is_flag=True, help="Keep artifacts and memory in Redis too.")
+@click.option(
+    "--share-all/--no-share-all",
+    default=True,
+    show_default=True,
+    help="Keep artifacts and memory in Redis too, or where ADK's server would.",
+)
 @click.option(
     "--skip-compacted", is_flag=True, help="In a turn, skip the events that summaries replace."
 )
@@ -74,6 +79,7 @@ def serve(
     from google.adk.cli.service_registry import get_service_registry
 
     from .._http.adk_server import api_server_of
+    from .._http.services import FilesOnDiskError
     from ..server import create_app
 
     endpoint.from_url(url)  # ADK's registry would take a mistyped scheme for no service
@@ -88,7 +94,10 @@ def serve(
     if not isinstance(service, RedisSessionService):
         raise ValueError(f"{agents_dir} registers another session service for this URL's scheme")
     where: dict[str, Any] = {"host": host, "bind_host": host, "port": port}
-    app = create_app(agents_dir=agents_dir, service=service, web=web, **where, **options)
+    try:
+        app = create_app(agents_dir=agents_dir, service=service, web=web, **where, **options)
+    except FilesOnDiskError:
+        raise FilesOnDiskError(agents_dir, url) from None
     adk = api_server_of(app)
     check_plugins(options.get("extra_plugins", ()), adk.agent_loader)
     announce_storage(adk)

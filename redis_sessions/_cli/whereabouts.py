@@ -1,13 +1,19 @@
-"""Tells whoever starts `serve` where its data is kept, and what other replicas will not see."""
+"""Tells whoever starts `serve` where its data is kept, who else sees it and what it survives."""
 
+import asyncio
 from typing import TYPE_CHECKING, NamedTuple
 
+from .._backend import Backend
+from .._common.errors import RedisSessionsError
+from .._redis.primary import evicting_policy, replicas_in_sync
 from .._sessions.companion import Companion, sessions_of
 from .._sessions.service import RedisSessionService, backend_of
 from .display import say, warn
 
 if TYPE_CHECKING:
     from google.adk.cli.api_server import ApiServer
+
+_LONGEST_LOOK_SECONDS = 2
 
 # By name, as some of these classes are private to ADK, and some are not in every version.
 _LOCAL = {
@@ -30,10 +36,52 @@ def announce_storage(adk: "ApiServer") -> None:
         "artifacts": _location(adk.artifact_service),
         "memory": _location(adk.memory_service),
     }
-    say("Keeping ", ", ".join(f"{what} {at.words}" for what, at in kept.items()), ".", stderr=True)
+    assert isinstance(adk.session_service, RedisSessionService)
+    survival, weakness = asyncio.run(_survival(backend_of(adk.session_service)))
+    places = ", ".join(f"{what} {at.words}" for what, at in kept.items())
+    say(f"Keeping {places}. {survival}", stderr=True)
     if local := [what for what, at in kept.items() if at.is_local]:
         remedy = "a Redis server in --url" if "sessions" in local else "--share-all or a shared URI"
         warn(f"Local to this replica: {', '.join(local)}. With several replicas, use {remedy}.")
+    if weakness:
+        warn(weakness)
+
+
+async def _survival(backend: Backend) -> tuple[str, str | None]:
+    """What a crash of the store would leave, and what to do about it, if anything."""
+    client = backend.client
+    if client.endpoint.kind == "embedded":
+        return "Nothing survives this process.", None
+    try:
+        async with asyncio.timeout(_LONGEST_LOOK_SECONDS):
+            infos = await client.describe_primaries()
+            is_waited_for = backend.options.wait_replicas != 0 and await client.has_wait()
+    except (RedisSessionsError, TimeoutError) as error:
+        return "What would survive a crash is unknown.", str(
+            error
+        ) or "Redis did not answer in time."
+    finally:
+        await client.close()
+    survival, weakness = _what_survives(infos, is_waited_for=is_waited_for)
+    if policy := next(filter(None, map(evicting_policy, infos)), None):
+        effect = "it may drop data" if backend.options.allow_eviction else "writes are refused"
+        weakness = f"Redis has maxmemory-policy {policy}, so {effect}. Set it to noeviction."
+    return survival, weakness
+
+
+def _what_survives(infos: list[dict[str, str]], *, is_waited_for: bool) -> tuple[str, str | None]:
+    """By the weakest primary."""
+    if all(map(replicas_in_sync, infos)):
+        which = "all acknowledged writes" if is_waited_for else "all but the last writes"
+        return f"If Redis crashes, {which} survive on its replica.", None
+    if all(info.get("aof_enabled") == "1" or replicas_in_sync(info) for info in infos):
+        return "If Redis crashes, what it has synced to its append-only file survives.", None
+    if not all("aof_enabled" in info and "connected_slaves" in info for info in infos):
+        return "Redis does not say what would survive a crash.", None
+    return (
+        "If Redis crashes, nothing survives but its last snapshot, if it has one.",
+        "Redis has no append-only file and no replica. Set appendonly yes, or add a replica.",
+    )
 
 
 def _location(service: object) -> _Location:

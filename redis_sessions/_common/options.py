@@ -12,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    NonNegativeInt,
     SecretStr,
     TypeAdapter,
     ValidationError,
@@ -53,7 +54,8 @@ class Options(BaseModel):
     cache_bytes: int = Field(128 * 2**20, ge=0)
     share_events: bool = False
     partitions: int = Field(1, ge=1, le=256)
-    wait_replicas: int = Field(0, ge=0)
+    wait_replicas: Literal["auto"] | NonNegativeInt = "auto"
+    allow_eviction: bool = False
     call_timeout: Seconds = 15
     max_connections: int = Field(50, ge=1)
     feed_length: int = Field(1000, ge=1, le=10**7)
@@ -74,6 +76,14 @@ class Options(BaseModel):
                 if inspect.iscoroutinefunction(policy):
                     raise ValueError(f"{pattern!r} needs a plain function, not an async one")
         return conflicts
+
+    @field_validator("wait_replicas", mode="wrap")
+    @classmethod
+    def _name_the_choices(cls, value: object, validate: Callable[[object], object]) -> object:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError("give auto, or a whole number from 0") from None
 
     @field_validator("encryption_keys", mode="before")
     @classmethod
@@ -110,8 +120,17 @@ def read_options(parameters: Iterable[tuple[str, str]], keywords: Mapping[str, A
         problems = (f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
         message = "; ".join(problems).replace("Extra inputs are not permitted", "no such option")
         raise ValueError(f"Invalid option {message}") from None
+    check_archive(options)
     later = {glob: name for glob, name in url_policies.items() if glob not in options.conflicts}
     return options.model_copy(update={"conflicts": options.conflicts | later})
+
+
+def check_archive(options: Options) -> None:
+    if options.allow_eviction and options.archive:
+        raise ValueError(
+            "allow_eviction cannot be combined with an archive, which relies on Redis to say "
+            "which rows are needed. Set maxmemory-policy to noeviction, and leave it out."
+        )
 
 
 def seconds(what: str, duration: object) -> float:

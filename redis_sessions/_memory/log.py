@@ -88,7 +88,7 @@ class MemoryLog:
             (undone[at : at + _BATCH_ITEMS], ()) for at in range(0, len(undone), _BATCH_ITEMS)
         ]
         batches += [((), batch) for batch in _batched(additions)]
-        if not batches and self._backend.options.wait_replicas:
+        if not batches and self._backend.client.waits_for_replicas:
             batches = [((), ())]  # what the caller found stored may not have reached a replica
         executor, added = self._backend.executor, 0
         for sent, (removed, new) in enumerate(batches):

@@ -24,7 +24,7 @@ COMMANDS = (
 def unused(endpoint: Endpoint, options: Options) -> set[str]:
     """Those that these settings never send. A managed service may well lack them."""
     is_sent = {
-        "wait": options.wait_replicas > 0,
+        "wait": options.wait_replicas not in (0, "auto"),  # auto does without
         "select": endpoint.db != 0,
         "cluster|slots": endpoint.kind == "cluster",
     }

@@ -12,17 +12,19 @@ from redis.backoff import EqualJitterBackoff
 
 from .._common import telemetry
 from .._common.deadline import SLOWEST_BYTES_PER_SECOND, Deadline
+from .._common.errors import StoreUnavailableError
 from .._common.options import Options
 from . import failures, transport
 from .connection import Command
 from .endpoint import Address, Endpoint
-from .handshake import Handshake
+from .handshake import WAIT_FOR_NONE, Handshake, lacks_wait
 from .pool import NodePool, Pools
+from .primary import QUESTIONS, Primary, evicting_policy, parse_info
 from .scripts import Script
 from .topology import topology_of
 from .transport import Connection
 
-_WAIT_MS = 500
+_WAIT_MS = 500  # or half of an attempt's silence, so that a missing replica is not a dead primary
 _MOST_URGENT_CONNECTIONS = 4
 _BACKOFF = EqualJitterBackoff(cap=0.5, base=0.005)
 
@@ -40,6 +42,7 @@ class _Request:
     deadline: Deadline
     script: Script | None = None
     is_applied: Callable[[Any], bool] | None = None
+    must_last: bool = False
     attempt: int = 0
     unanswered: int = 0
     """Sendings of a write that got no reply, and so may have been applied or may yet be."""
@@ -60,7 +63,8 @@ class Client:
                 raise ValueError("Give a login in the URL or a credential_provider, not both")
             settings = {**endpoint.settings, "credential_provider": options.credential_provider}
             endpoint = dataclasses.replace(endpoint, settings=settings)
-        if options.wait_replicas and endpoint.kind == "embedded":
+        self._least_replicas = 0 if options.wait_replicas == "auto" else options.wait_replicas
+        if self._least_replicas and endpoint.kind == "embedded":
             raise ValueError("wait_replicas needs a real server: embedded:// has no replicas")
         self.endpoint = endpoint
         self._options = options
@@ -72,7 +76,12 @@ class Client:
         )
         self.topology = topology_of(endpoint, self.silence_seconds)
         self._reached = False
-        self._handshake = Handshake(endpoint, needs_wait=options.wait_replicas > 0)
+        self._handshake = Handshake(endpoint, needs_wait=self._least_replicas > 0)
+        self._primaries: dict[Address, Primary] = {}
+
+    @property
+    def waits_for_replicas(self) -> bool:
+        return self._least_replicas > 0 or any(p.replicas for p in [*self._primaries.values()])
 
     def deadline(self, *, first_silence: float = math.inf, is_urgent: bool = False) -> Deadline:
         seconds, silence = self._options.call_timeout, self.silence_seconds
@@ -86,17 +95,19 @@ class Client:
         args: Sequence[Any],
         deadline: Deadline,
         *,
-        is_applied: Callable[[Any], bool] = lambda reply: True,
+        is_applied: Callable[[Any], bool] | None = None,
+        must_last: bool = False,
     ) -> Awaitable[Any]:
         """Runs a script. One that writes must begin with lua/lib/request.lua.
 
         `is_applied` tells from a reply whether there is a write for `wait_replicas` to wait for.
+        Without it nothing is waited for. With `must_last`, a server that may evict is refused.
         """
         if script.writes:
             size = sum([len(each) for each in args if type(each) is bytes])
             deadline.at += size // SLOWEST_BYTES_PER_SECOND
         command = ("EVALSHA", script.sha, len(keys), *keys, *args)
-        return self._send(_Request(slot, command, deadline, script, is_applied))
+        return self._send(_Request(slot, command, deadline, script, is_applied, must_last))
 
     async def read(self, *command: Any, slot: int = 0) -> Any:
         """Sends a plain command that changes nothing."""
@@ -110,9 +121,31 @@ class Client:
             await self.read("PING", slot=slot)
         return slots
 
+    async def describe_primaries(self) -> list[dict[str, str]]:
+        """Each one's INFO, which is empty if it refuses that."""
+        found = []
+        for slot in await self.ping():
+            try:
+                found.append(parse_info(await self.read("INFO", slot=slot)))
+            except StoreUnavailableError:
+                found.append({})
+        return found
+
+    async def has_wait(self, slot: int = 0) -> bool:
+        try:
+            await self.read(*WAIT_FOR_NONE, slot=slot)
+        except StoreUnavailableError as error:
+            return not lacks_wait(error)
+        return True
+
+    async def refuse_eviction(self) -> None:
+        """Raises what a write would, if any primary may evict."""
+        for info in await self.describe_primaries():
+            self._refuse_eviction(evicting_policy(info), may_have_landed=False)
+
     def skip_inspection(self) -> None:
         """For a caller that only looks at the server, whatever its version and settings."""
-        self._handshake.is_inspected = True
+        self._handshake.accepts_any_server = True
 
     async def close(self) -> None:
         await self.topology.close()
@@ -164,7 +197,7 @@ class Client:
             pooled = await node.take_idle()
             connection = pooled or await self._open(node, address, request)
             silence = request.deadline.silence(is_first=bool(pooled) and not request.attempt)
-            reply = await self._use(node, connection, request, silence)
+            reply = await self._use(node, self._primary(address), connection, request, silence)
         finally:
             node.permits.release()
         self._reached = True
@@ -173,10 +206,15 @@ class Client:
         return reply
 
     async def _use(
-        self, node: NodePool, connection: Connection, request: _Request, silence: float
+        self,
+        node: NodePool,
+        primary: Primary,
+        connection: Connection,
+        request: _Request,
+        silence: float,
     ) -> Any:
         try:
-            reply = await self._exchange(connection, request, node.clock_offset, silence)
+            reply = await self._exchange(connection, primary, request, node.clock_offset, silence)
         except BaseException as error:
             await connection.close()
             if isinstance(error, Exception):
@@ -194,41 +232,77 @@ class Client:
             connection = await transport.current().connect(self.endpoint, address)
         try:
             node.clock_offset = await self._handshake.run(
-                connection, address, request.deadline.silence()
+                connection, self._primary(address), request.deadline.silence()
             )
         except BaseException:
             await connection.close()
             raise
         return connection
 
+    def _primary(self, address: Address) -> Primary:
+        if address not in self._primaries:
+            follows = self._options.wait_replicas == "auto"
+            self._primaries.setdefault(address, Primary(address, follows_replicas=follows))
+        return self._primaries[address]
+
     async def _exchange(
-        self, connection: Connection, request: _Request, clock_offset: float, silence: float
+        self,
+        connection: Connection,
+        primary: Primary,
+        request: _Request,
+        clock_offset: float,
+        silence: float,
     ) -> Any:
-        script, command, wanted = request.script, request.command, self._options.wait_replicas
+        script, command, unanswered = request.script, request.command, request.unanswered
         wait: list[Command] = []
-        unanswered = request.unanswered
+        questions: Sequence[Command] = ()
         if script and script.writes:
-            if wanted:
+            if request.must_last and primary.evicting_policy and not self._options.allow_eviction:
+                primary.learn(parse_info(*await connection.exchange(QUESTIONS, silence)))
+                self._refuse_eviction(primary.evicting_policy, request.may_have_landed)
+            if request.is_applied and (wanted := self._least_replicas or primary.replicas):
                 self._handshake.require_wait(connection, request.may_have_landed)
+                # WAIT counts only its own connection's writes, so it goes right behind the script.
+                wait = [("WAIT", wanted, max(1, min(_WAIT_MS, int(silence * 500))))]
+            if request.is_applied and self.endpoint.kind != "embedded":
+                questions = primary.questions()
             # All sendings that may land share one deadline, which their receipt outlives.
             if not unanswered:
                 request.server_deadline = int((request.deadline.at + clock_offset) * 1000)
             command += (request.server_deadline, unanswered)
             request.unanswered += 1
-            # WAIT counts only its own connection's writes, so it travels right behind the script.
-            wait = [("WAIT", wanted, _WAIT_MS)] if wanted else []
-        reply, *held = await connection.exchange([command, *wait], silence)
+        reply, *rest = await connection.exchange([command, *wait, *questions], silence)
         if script and isinstance(reply, redis_errors.NoScriptError):
-            by_source = ("EVAL", script.source, *command[2:])
-            reply, *held = await connection.exchange([by_source, *wait], request.deadline.silence())
+            by_source = [("EVAL", script.source, *command[2:]), *wait, *questions]
+            reply, *rest = await connection.exchange(by_source, request.deadline.silence())
+        if questions:
+            primary.learn(parse_info(*rest[len(wait) :]))
         if isinstance(reply, Exception):
             request.unanswered = unanswered
-        elif held and request.is_applied and request.is_applied(reply):
-            if isinstance(held[0], redis_errors.NoPermissionError):
-                raise failures.unavailable(self.endpoint, f"refused WAIT: {held[0]}", True)
-            if isinstance(held[0], Exception) or held[0] < wanted:
-                return _NotReplicatedError(f"fewer than {wanted} replicas confirmed the write")
+        elif request.is_applied and request.is_applied(reply):
+            return self._shortfall(primary, rest[0] if wait else 0) or reply
         return reply
+
+    def _shortfall(self, primary: Primary, confirmed: int | Exception) -> Exception | None:
+        """`confirmed` is the reply to WAIT."""
+        if isinstance(confirmed, Exception):
+            if not self._least_replicas and lacks_wait(confirmed):
+                primary.give_up_waiting(confirmed)
+            elif isinstance(confirmed, redis_errors.NoPermissionError):
+                raise failures.unavailable(self.endpoint, f"refused WAIT: {confirmed}", True)
+            confirmed = 0
+        if confirmed < (wanted := self._least_replicas or primary.replicas):
+            return _NotReplicatedError(f"fewer than {wanted} replicas confirmed the write")
+        return None
+
+    def _refuse_eviction(self, policy: str | None, may_have_landed: bool) -> None:
+        if policy and not self._options.allow_eviction:
+            cause = (
+                f"has maxmemory-policy {policy}, under which it may drop sessions, runs and leases "
+                "at any time. Set maxmemory-policy to noeviction, or, if you want a cache that "
+                "loses data, add allow_eviction=true to the URL"
+            )
+            raise failures.unavailable(self.endpoint, cause, may_have_landed)
 
 
 def _describe(error: Exception) -> str:

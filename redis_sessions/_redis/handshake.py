@@ -1,6 +1,5 @@
 """What the client asks a server on a new connection, before the first call uses it."""
 
-import logging
 import time
 import weakref
 from collections.abc import Mapping
@@ -10,18 +9,12 @@ from redis.exceptions import ReadOnlyError
 from .._common.errors import RedisSessionsError
 from . import failures
 from .connection import Command
-from .endpoint import Address, Endpoint
+from .endpoint import Endpoint
+from .primary import Primary, parse_info
 from .transport import Connection
-
-logger = logging.getLogger("redis_sessions")
 
 WAIT_FOR_NONE: Command = ("WAIT", 0, 1)
 """Answered at once by a server that has WAIT."""
-
-
-def parse_info(reply: bytes) -> dict[str, str]:
-    lines = reply.decode(errors="replace").splitlines()
-    return dict(line.split(":", 1) for line in lines if ":" in line)
 
 
 def major_version(info: Mapping[str, str]) -> int | None:
@@ -40,20 +33,22 @@ def lacks_wait(reply: object) -> bool:
 
 
 class Handshake:
-    """Checks once that the server is fit to use, and reads its clock on each connection."""
+    """Checks once that each server is fit to use, and reads its clock on each connection."""
 
     def __init__(self, endpoint: Endpoint, *, needs_wait: bool = False) -> None:
         self._endpoint = endpoint
         self._probes = [WAIT_FOR_NONE] if needs_wait else []
         self._without_wait = weakref.WeakKeyDictionary[Connection, str]()
-        self.is_inspected = endpoint.kind == "embedded"
+        self.accepts_any_server = False
 
-    async def run(self, connection: Connection, address: Address, seconds: float) -> float:
+    async def run(self, connection: Connection, primary: Primary, seconds: float) -> float:
         """Returns the server's clock less `time.monotonic()`."""
         if self._endpoint.kind == "sentinel":
             await _refuse_replica(connection, seconds)
-        if not self.is_inspected:
-            await self._inspect(connection, address, seconds)
+        if self._endpoint.kind != "embedded" and primary.is_unknown:
+            info = parse_info(*await connection.exchange([("INFO",)], seconds))
+            self._inspect(info)
+            primary.learn(info)
         now, *probed = await connection.exchange([("TIME",), *self._probes], seconds)
         if probed and lacks_wait(probed[0]):
             self._without_wait[connection] = str(probed[0]).partition(", with args")[0]
@@ -67,28 +62,19 @@ class Handshake:
         if refusal := self._without_wait.get(connection):
             cause = (
                 f"does not allow WAIT, which wait_replicas needs ({refusal}). "
-                "Allow the command, or leave wait_replicas out"
+                "Allow the command, or leave wait_replicas at auto"
             )
             raise failures.unavailable(self._endpoint, cause, may_have_landed)
 
-    async def _inspect(self, connection: Connection, address: Address, seconds: float) -> None:
-        (reply,) = await connection.exchange([("INFO",)], seconds)
-        if self.is_inspected:
+    def _inspect(self, info: Mapping[str, str]) -> None:
+        if self.accepts_any_server:
             return
-        info, endpoint = {} if isinstance(reply, Exception) else parse_info(reply), self._endpoint
+        endpoint = self._endpoint
         if (major_version(info) or 7) < 7:
             version = info["redis_version"]
             raise RedisSessionsError(f"Redis 7.0 or later is needed; {endpoint} is {version}")
         if info.get("cluster_enabled") == "1" and endpoint.kind != "cluster":
             raise RedisSessionsError(f"{endpoint} is a cluster: use a redis+cluster:// URL")
-        self.is_inspected = True
-        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
-            logger.warning(
-                "Redis at %s:%s has maxmemory-policy %s and may evict sessions or shared state "
-                "without a trace. Set it to noeviction.",
-                *address,
-                policy,
-            )
 
 
 async def _refuse_replica(connection: Connection, seconds: float) -> None:

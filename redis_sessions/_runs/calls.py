@@ -27,6 +27,10 @@ class NewFrame(NamedTuple):
     stored_event: str
     """The digest of the event's id, if the session holds the event too."""
 
+    @property
+    def is_partial(self) -> bool:
+        return self.kind == "event" and not self.stored_event
+
 
 @dataclass(kw_only=True, slots=True)
 class _KeepersCall(ScriptCall):
@@ -56,6 +60,7 @@ class AcceptRun(_KeepersCall):
 @dataclass(kw_only=True, slots=True)
 class ClaimRun(_KeepersCall):
     LUA = "runs/claim_run.lua"
+    MUST_LAST = True
     lease_ms: int
     patience_ms: int
 
@@ -80,6 +85,9 @@ class AddFrames(_KeepersCall):
     frames: Sequence[NewFrame]
     invocation_id: str | None
 
+    def waits_for_replicas(self) -> bool:
+        return not all(frame.is_partial for frame in self.frames)
+
 
 @dataclass(kw_only=True, slots=True)
 class EndRun(_KeepersCall):
@@ -92,6 +100,7 @@ class EndRun(_KeepersCall):
 @dataclass(kw_only=True, slots=True)
 class AdoptRun(ScriptCall):
     LUA = "runs/adopt_run.lua"
+    MUST_LAST = True
     where: Where
     token: str
     lease_ms: int

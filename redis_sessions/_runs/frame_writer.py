@@ -7,10 +7,11 @@ from google.adk.events import Event
 
 from .._codec.values import clean_text
 from .calls import NewFrame
-from .ledger import Claim, Keeping, Ledger, digest
+from .ledger import Claim, FramesLostError, Keeping, Ledger, digest
 
 _MOST_PENDING_FRAMES = 256
 _MOST_PENDING_BYTES = 2**20
+_MOST_UNREPLICATED_FRAMES = 1024
 
 
 class FrameWriter:
@@ -27,6 +28,8 @@ class FrameWriter:
         self._last_event = claim.last_framed_event
         self._pending: list[NewFrame] = []
         self._pending_bytes = 0
+        self._unreplicated: list[NewFrame] = []
+        """The last frames sent, if they are partial: those do not wait for Redis's replicas."""
         self._sending: asyncio.Task[None] | None = None
 
     async def add(self, event: Event) -> None:
@@ -76,10 +79,19 @@ class FrameWriter:
 
     async def _send(self) -> None:
         while batch := list(self._pending):
-            if await self._ledger.add_frames(
-                self._keeping, self._written, batch, self.invocation_id
-            ):
+            try:
+                is_cancelled = await self._add(self._written, batch)
+            except FramesLostError:
+                first = self._written - len(self._unreplicated)
+                is_cancelled = await self._add(first, self._unreplicated + batch)
+            if is_cancelled:
                 self._on_cancel()
+            is_replicated = not all(frame.is_partial for frame in batch)
+            self._unreplicated = [] if is_replicated else self._unreplicated + batch
+            del self._unreplicated[:-_MOST_UNREPLICATED_FRAMES]
             self._written += len(batch)
             self._pending_bytes -= sum(len(frame.body) for frame in batch)
             del self._pending[: len(batch)]
+
+    async def _add(self, written: int, frames: list[NewFrame]) -> bool:
+        return await self._ledger.add_frames(self._keeping, written, frames, self.invocation_id)

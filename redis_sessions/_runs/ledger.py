@@ -38,6 +38,10 @@ class RunLostError(Exception):
     """The run has ended, is gone, or has another keeper."""
 
 
+class FramesLostError(RunLostError):
+    """Redis has fewer of the run's frames than it had confirmed."""
+
+
 class Keeping(NamedTuple):
     """A run, and the token with which this process answers for it."""
 
@@ -198,7 +202,10 @@ class Ledger:
         call = calls.AddFrames(
             **self._as(keeping), written=written, frames=frames, invocation_id=invocation_id
         )
-        return bool(_unless_lost(await self._executor.run(call, self.owner)).details[0])
+        outcome = _unless_lost(await self._executor.run(call, self.owner))
+        if outcome.status == "behind":
+            raise FramesLostError
+        return bool(outcome.details[0])
 
     async def end(
         self, keeping: Keeping, status: Status, error: str | None, invocation_id: str | None

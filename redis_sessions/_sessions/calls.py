@@ -56,6 +56,7 @@ class DeleteUser(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class SetTtl(ScriptCall):
     LUA = "sessions/set_ttl.lua"
+    MUST_LAST = True
     member: str
     ttl: str
     """Milliseconds, "0" for ever, or "default"."""

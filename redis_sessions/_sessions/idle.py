@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from google.adk.platform import time as platform_time
 
 from .._archive import archiving, restoring, sweeping
+from .._archive.copies import listed
 from .._backend import Backend
 from .._common.errors import DamagedSessionError, StoreUnavailableError
 from .._store.keys import Owner, split_member
@@ -23,7 +24,9 @@ class Tally:
     bytes: int = 0
     """Of events and their digests, as they are stored."""
     swept: int = 0
-    """Copies in SQL that no session needed any longer."""
+    """Copies in SQL that were deleted."""
+    in_grace: int = 0
+    """Copies that no session needs, and that are kept for now."""
     failed: int = 0
     """Sessions that could not be restored."""
 
@@ -33,9 +36,11 @@ async def archive_idle(
     app: Owner,
     idle: float,
     *,
+    grace: float = sweeping.GRACE_SECONDS,
     dry_run: bool = False,
     progress: Callable[[Tally], None] = lambda _: None,
 ) -> Tally:
+    await backend.client.refuse_eviction()
     await sweeping.check_pairing(backend, app)
     tally, idle_since = Tally(), float(platform_time.get_time()) - idle
     for number in backend.keys.partitions:
@@ -56,7 +61,7 @@ async def archive_idle(
                     tally.bytes += size
                     progress(tally)
     if not dry_run:
-        tally.swept = await sweeping.sweep(backend, app)
+        tally.swept, tally.in_grace = await sweeping.sweep(backend, app, grace)
     return tally
 
 
@@ -64,12 +69,14 @@ async def restore_all(
     backend: Backend,
     app: Owner,
     *,
+    grace: float = sweeping.GRACE_SECONDS,
     dry_run: bool = False,
     progress: Callable[[Tally], None] = lambda _: None,
 ) -> Tally:
+    await backend.client.refuse_eviction()
     await sweeping.check_pairing(backend, app)
     tally = Tally()
-    async for copies in sweeping.listed(backend, app):
+    async for copies in listed(backend, app):
         named = await restoring.copies_of(backend, [copy.session for copy in copies])
         for copy, id in zip(copies, named, strict=True):
             if copy.id == id:
@@ -79,7 +86,7 @@ async def restore_all(
                     tally.failed += 1
                 progress(tally)
     if not dry_run:
-        tally.swept = await sweeping.sweep(backend, app, stop_archivers=True)
+        tally.swept, tally.in_grace = await sweeping.sweep(backend, app, grace, stop_archivers=True)
     return tally
 
 

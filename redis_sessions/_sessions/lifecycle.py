@@ -8,7 +8,7 @@ from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.platform import time as platform_time
 from google.adk.sessions import Session
 
-from .._archive import sweeping
+from .._archive import erasing
 from .._backend import Backend
 from .._common.errors import RedisSessionsError, StoreUnavailableError, not_found
 from .._state.operations import State
@@ -105,9 +105,7 @@ class Lifecycle:
         await self._erase_rows(user, outcome)
 
     async def _erase_rows(self, owner: Owner, deletion: Outcome) -> None:
-        has_ever_archived = deletion.details[0]
-        if has_ever_archived:
-            await sweeping.erase(self._backend, owner)
+        await erasing.erase(self._backend, owner, has_ever_archived=bool(deletion.details[0]))
 
     async def _send_create(
         self, owner: Owner, write: Write, changes: list[Change], time: str, fence: str

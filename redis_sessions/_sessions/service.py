@@ -12,6 +12,7 @@ from google.adk.sessions import BaseSessionService, Session
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 from redis.asyncio import Redis, RedisCluster
 
+from .._archive.sweeping import GRACE_SECONDS
 from .._backend import Backend
 from .._changes.subscription import Subscription, subscribe
 from .._codec.cursors import Page
@@ -286,10 +287,16 @@ class RedisSessionService(BaseSessionService):
         await self._lifecycle.delete_user(self._backend.user(app_name, user_id))
 
     @traced
-    async def archive_idle(self, *, app_name: str, idle: float | timedelta) -> int:
-        """Moves the events of sessions unwritten for `idle` to the archive. Returns how many."""
+    async def archive_idle(
+        self, *, app_name: str, idle: float | timedelta, grace: float | timedelta = GRACE_SECONDS
+    ) -> int:
+        """Moves the events of sessions unwritten for `idle` to the archive. Returns how many.
+
+        It also deletes the rows that no session has needed for `grace`.
+        """
         app, seconds = self._backend.owner(app_name), wait_seconds("idle", idle)
-        return (await archive_idle(self._backend, app, seconds)).sessions
+        tally = await archive_idle(self._backend, app, seconds, grace=wait_seconds("grace", grace))
+        return tally.sessions
 
 
 def backend_of(service: RedisSessionService) -> Backend:

@@ -1,5 +1,6 @@
-"""Recognises the state that must not be shown in a notification or printed."""
+"""Recognises the state that must not be sent to a client, shown in a notification or printed."""
 
+import json
 import operator
 from typing import Any
 
@@ -7,7 +8,7 @@ from google.adk.auth.auth_credential import AuthCredentialTypes
 
 MASK = "********"
 
-_PREFIXES = ("secret:", "user:secret:", "app:secret:")
+_PREFIXES = ("secret:", "user:secret:", "app:secret:", "temp:secret:")
 # Where ADK's Google Cloud tools and its OpenAPI tool keep their tokens.
 _SUFFIXES = ("_token_cache", "_existing_exchanged_credential")
 
@@ -23,10 +24,58 @@ _CREDENTIAL_FIELDS = frozenset(
         *("raw_auth_credential", "exchanged_auth_credential", "requested_auth_configs"),
     }
 )
+_STATE_FIELDS = frozenset({"state", "stateDelta", "state_delta"})
+_SPAN_ATTRIBUTES = "gcp.vertex.agent."
+_SIGNS = tuple(
+    sign.encode()
+    for sign in (
+        "secret:",
+        *_SUFFIXES,
+        "authType",
+        "auth_type",
+        "AuthCredential",
+        "auth_credential",
+    )
+)
+
+
+def may_mention_secrets(text: bytes) -> bool:
+    """A quick look at JSON, to spare most of it `without_secret_state`."""
+    return any(sign in text for sign in _SIGNS)
+
+
+def without_secret_state(value: Any, *, is_state: bool = False) -> Any:
+    """For a client, which still needs the rest of a login request. ADK redacts that itself."""
+    if type(value) is list:
+        return [without_secret_state(item) for item in value]
+    if type(value) is not dict:
+        return value
+    return {
+        key: _span_attribute(item)
+        if key.startswith(_SPAN_ATTRIBUTES)
+        else without_secret_state(item, is_state=key in _STATE_FIELDS)
+        for key, item in value.items()
+        if not (is_secret(key, item) if is_state else _names_a_secret(key))
+    }
+
+
+def _span_attribute(text: Any) -> Any:
+    """The development UI's traces have whole events, as JSON inside a string."""
+    try:
+        return json.dumps(without_secret_state(json.loads(text)))
+    except (TypeError, ValueError):
+        return text
 
 
 def is_secret(key: str, value: Any) -> bool:
-    return _names_a_secret(key) or holds_credential(value)
+    """A value that has a secret anywhere inside it is one as a whole."""
+    return _names_a_secret(key) or holds_credential(value) or _has_secret_field(value)
+
+
+def _has_secret_field(value: Any) -> bool:
+    if type(value) is dict:
+        return any(map(_names_a_secret, value)) or any(map(_has_secret_field, value.values()))
+    return type(value) is list and any(map(_has_secret_field, value))
 
 
 def without_secrets(value: Any, mask: str | None = None) -> Any:

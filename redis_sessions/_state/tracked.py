@@ -12,6 +12,7 @@ from .._store.origins import Origin
 from .._store.types import Scope
 from .merge import MISSING
 from .policies import Policies
+from .records import TEMP_PREFIX
 from .revision import Seen
 from .tracker import Plan, Tracker
 from .writers import Writer
@@ -110,10 +111,12 @@ class TrackedState(dict[str, Any]):
 
     def plan(self, event: Event, settled: Container[str]) -> dict[str, Plan]:
         """An earlier attempt to append the event has already judged its `settled` keys."""
+        # ADK's services set `temp:` keys first, and a prompt can show the state's order.
+        keys = sorted(event.actions.state_delta, key=lambda key: not key.startswith(TEMP_PREFIX))
         with self._lock:
             return {
                 key: self._tracker.plan(event, key, self.peek(key), is_settled=key in settled)
-                for key in event.actions.state_delta
+                for key in keys
             }
 
     def commit(self, stored: Iterable[tuple[Event, Mapping[str, Plan]]]) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
 
 import sqlalchemy as sql
 from sqlalchemy.exc import ArgumentError, DBAPIError
@@ -28,8 +29,19 @@ TABLE = sql.Table(
     sql.Column("store", sql.Text, nullable=False),
     sql.Column("session", sql.Text, nullable=False),
     sql.Column("data", sql.LargeBinary, nullable=False),
+    sql.Column("unneeded_since", sql.BigInteger),
     sql.Index("redis_sessions_archive_by_store", "prefix", "app", "store"),
 )
+_BY_OWNER = "redis_sessions_archive_by_owner"
+_COPIES_PER_READ = 100
+
+
+class StoredCopy(NamedTuple):
+    """The rows of one attempt to archive a session."""
+
+    id: str
+    member: str
+    unneeded_since: int | None
 
 
 class ArchiveTable:
@@ -37,6 +49,7 @@ class ArchiveTable:
 
     def __init__(self, url: str, prefix: str, timeout: float) -> None:
         self._url = _async_url(url)
+        self._byte_order = "BINARY" if self._url.get_backend_name() == "sqlite" else "C"
         self._prefix = prefix
         self._timeout = timeout
         self._mutex = new_mutex()
@@ -70,6 +83,69 @@ class ArchiveTable:
         async with self._connection() as connection:
             return set(await connection.scalars(statement))
 
+    async def mark(self, copies: Sequence[str], unneeded_since: int | None) -> None:
+        if copies:
+            statement = TABLE.update().where(TABLE.c.copy_id.in_(copies))
+            async with self._connection() as connection:
+                await connection.execute(statement.values(unneeded_since=unneeded_since))
+
+    async def existing(self, copies: Sequence[str]) -> set[str]:
+        query = sql.select(TABLE.c.copy_id).where(TABLE.c.copy_id.in_(copies))
+        async with self._connection() as connection:
+            return set(await connection.scalars(query))
+
+    async def copies_of_app(self, app: str) -> AsyncIterator[list[StoredCopy]]:
+        """A few at a time. The table must be upgraded."""
+        owners = TABLE.c.copy_id, TABLE.c.session
+        query = (
+            sql.select(*owners, sql.func.min(TABLE.c.unneeded_since))
+            .where(TABLE.c.prefix == self._prefix, TABLE.c.app == app)
+            .group_by(*owners)
+            .order_by(*owners)
+            .limit(_COPIES_PER_READ)
+        )
+        after = ""
+        while True:
+            async with self._connection() as connection:
+                rows = (await connection.execute(query.where(TABLE.c.copy_id > after))).all()
+            if not rows:
+                return
+            yield [StoredCopy(*row) for row in rows]
+            after = rows[-1].copy_id
+
+    async def copies_of_owner(self, app: str, member_prefix: str) -> list[StoredCopy]:
+        """A user's or a session's. `member_prefix` ends in the colon that follows each id."""
+        member = TABLE.c.session.collate(self._byte_order)
+        # ";" is the character after ":". Unlike LIKE, this heeds case in SQLite too.
+        is_users = sql.and_(member >= member_prefix, member < member_prefix[:-1] + ";")
+        query = sql.select(TABLE.c.copy_id, TABLE.c.session).where(
+            TABLE.c.prefix == self._prefix,
+            TABLE.c.app == app,
+            is_users | (member == member_prefix[:-1]),
+        )
+        async with self._connection() as connection:
+            rows = await connection.execute(query.distinct())
+        return [StoredCopy(id, session, None) for id, session in rows]
+
+    async def upgrade(self) -> None:
+        """Adds what a table of format 1 lacks. Reading and erasing work without that."""
+        async with self._connection(is_timed=False) as connection:  # a large index takes a while
+            for step in self._add_column, self._add_index:
+                try:
+                    await connection.run_sync(step)
+                except DBAPIError:  # another archiver did it between our look and our statement
+                    await connection.run_sync(step)
+
+    def _add_column(self, connection: sql.Connection) -> None:
+        columns = sql.inspect(connection).get_columns(TABLE.name)
+        if all(column["name"] != "unneeded_since" for column in columns):
+            connection.exec_driver_sql(f"ALTER TABLE {TABLE.name} ADD unneeded_since BIGINT")
+
+    def _add_index(self, connection: sql.Connection) -> None:
+        if not sql.inspect(connection).has_index(TABLE.name, _BY_OWNER):
+            columns = f'prefix, app, session COLLATE "{self._byte_order}"'
+            connection.exec_driver_sql(f"CREATE INDEX {_BY_OWNER} ON {TABLE.name} ({columns})")
+
     async def stores(self) -> set[tuple[str, str]]:
         """Each app that has rows under our prefix, with the id of the Redis that they came from."""
         query = sql.select(TABLE.c.app, TABLE.c.store).where(TABLE.c.prefix == self._prefix)
@@ -86,12 +162,17 @@ class ArchiveTable:
                     await engine.dispose()
 
     @contextlib.asynccontextmanager
-    async def _connection(self) -> AsyncIterator[AsyncConnection]:
+    async def _connection(self, *, is_timed: bool = True) -> AsyncIterator[AsyncConnection]:
         """Each statement on it commits by itself."""
         try:
-            async with asyncio.timeout(self._timeout), self._engine().connect() as connection:
+            async with (
+                asyncio.timeout(self._timeout) as limit,
+                self._engine().connect() as connection,
+            ):
                 if not self._has_table:
                     await self._create_table(connection)
+                if not is_timed:
+                    limit.reschedule(None)
                 yield connection
         except Exception as error:  # asyncpg's errors in connecting are not SQLAlchemy's
             self._has_table = False

@@ -34,6 +34,11 @@ class ScriptCall:
     """The script's path in lua/."""
     APPLIED: ClassVar[tuple[bytes, ...]] = (b"ok",)
     """The status words that say the write is stored, and so must reach `wait_replicas`."""
+    MUST_LAST: ClassVar[bool | None] = None
+    """Whether a server that may evict refuses it. By default, as one that is full does."""
+
+    def waits_for_replicas(self) -> bool:
+        return bool(self.APPLIED)
 
 
 _Put = Callable[[Any, list[bytes], list[Any]], None]

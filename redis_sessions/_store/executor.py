@@ -37,6 +37,7 @@ class CheckLayout(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class ClaimLayout(ScriptCall):
     LUA = "store/claim_layout.lua"
+    MUST_LAST = True
 
 
 class ArchivedError(Exception):
@@ -114,6 +115,10 @@ class Executor:
         deadline = deadline or self._client.deadline()
         is_partition = owner.partition != APP_PARTITION
         expects_layout = is_partition and owner.app in self._agreed_apps
+
+        def is_applied(reply: Sequence[bytes]) -> bool:
+            return reply[0] in call.APPLIED
+
         while True:
             if is_partition and not expects_layout:
                 await self._agree(owner.app, deadline, claim=script.adds_data)
@@ -127,7 +132,8 @@ class Executor:
                 (*keys, *declared),
                 (self._settings[checks_rights, expects_layout], *arguments),
                 deadline,
-                is_applied=lambda reply: reply[0] in call.APPLIED,
+                is_applied=is_applied if script.writes and call.waits_for_replicas() else None,
+                must_last=script.adds_data if call.MUST_LAST is None else call.MUST_LAST,
             )
             if reply[0] != b"no_layout":
                 break

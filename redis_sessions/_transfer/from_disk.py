@@ -18,6 +18,7 @@ from .._artifacts.parts import TOMBSTONE
 from .._artifacts.store import USER_PREFIX
 from .._codec.events import document_of
 from .._codec.values import plain
+from . import left_on_disk
 from .model import ArtifactCopy, Unreadable, cause_of
 
 logger = logging.getLogger("redis_sessions")
@@ -65,6 +66,11 @@ class Folders:
         self._trees = trees
         self._app = app
         self._max_bytes = max_bytes
+        self._versions = {tree: left_on_disk.versions_in(tree, app) for tree in trees}
+
+    def note_copied(self) -> None:
+        for tree, versions in self._versions.items():
+            left_on_disk.note_copied(tree, versions)
 
     async def count_sessions(self) -> int:
         return 0

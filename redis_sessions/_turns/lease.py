@@ -26,6 +26,7 @@ _releasing: set[asyncio.Task[bool]] = set()
 @dataclass(kw_only=True, slots=True)
 class TakeTurn(ScriptCall):
     LUA = "turns/take_turn.lua"
+    MUST_LAST = True
     token: str
     lease_ms: int
     patience_ms: int
@@ -36,6 +37,7 @@ class TakeTurn(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class RenewTurn(ScriptCall):
     LUA = "turns/renew_turn.lua"
+    APPLIED = ()  # a lost renewal only shortens the lease
     token: str
     lease_ms: int
 

@@ -47,6 +47,7 @@ async def test_every_read_gives_what_it_gave_before(backend, database):
         assert await read(backend.service(archive=database.url)) == before == await read(service)
     await service.archive_idle(**APP, idle=0)
     assert len((await service.get_session(**SESSION, config=SkipCompacted())).events) == 3
+    await service.archive_idle(**APP, idle=0, grace=0)
     assert len(await database.rows()) == 1  # the earlier copies were swept
 
 
@@ -202,7 +203,7 @@ async def test_a_sweep_deletes_the_rows_of_expired_sessions(simple, sqlite):
     await archived(service)
     await service.set_ttl(**SESSION, ttl=0.01)
     await eventually(lambda: not simple.keys("*:head"))
-    assert await service.archive_idle(**APP, idle=0) == 0
+    assert await service.archive_idle(**APP, idle=0, grace=0) == 0
     assert (await sqlite.rows(), simple.keys("*:archive:*")) == ([], {})
 
 
@@ -215,9 +216,10 @@ async def test_the_wrong_redis_or_the_wrong_database_is_refused(simple, sqlite):
     for _ in range(2):
         with pytest.raises(RedisSessionsError, match="another Redis, or this one was emptied"):
             await service.archive_idle(**APP, idle=0)
-        await service.delete_user(**USER)
-        await service.append_event(await service.create_session(**SESSION), event("new"))
+        await service.append_event(await service.create_session(**USER), event("new"))
     assert len(await sqlite.rows()) == 1
+    await service.delete_user(**USER)
+    assert await sqlite.rows() == []
 
 
 async def test_replicas_that_start_at_once_create_the_table_once(simple, database):

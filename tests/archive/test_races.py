@@ -8,7 +8,7 @@ from support.archives import TABLE
 from support.helpers import APP, SESSION, USER, event, texts
 
 from redis_sessions import StoreUnavailableError
-from redis_sessions._archive import sweeping
+from redis_sessions._archive import copies
 from redis_sessions._store.archive_table import ArchiveTable
 from redis_sessions._store.executor import Executor
 
@@ -52,7 +52,7 @@ async def test_a_killed_archiver_loses_nothing_and_is_tidied_up_after(
     with pytest.raises(Killed):
         await replica().archive_idle(**APP, idle=0)
     assert await told(replica()) == ["a", "b"]
-    assert await replica().archive_idle(**APP, idle=0) == 1
+    assert await replica().archive_idle(**APP, idle=0, grace=0) == 1
     assert len(await sqlite.rows()) == 1
     assert await told(replica()) == ["a", "b"]
 
@@ -77,7 +77,7 @@ async def test_a_rival_at_any_step_loses_nothing(wire, replica, sqlite, moment, 
             await told(other)
 
     getattr(wire, moment)(script, act)
-    await replica().archive_idle(**APP, idle=0)
+    await replica().archive_idle(**APP, idle=0, grace=0)
     assert len(await sqlite.rows()) <= 1
     assert await told(replica()) == expected
     await other.delete_user(**USER)
@@ -137,7 +137,7 @@ async def test_a_restorer_whose_rows_are_swept_under_it_reads_on(replica, monkey
     async def overtaken(*arguments):
         monkeypatch.undo()
         await other.append_event(session, event("c", timestamp=2))
-        await other.archive_idle(**APP, idle=0)
+        await other.archive_idle(**APP, idle=0, grace=0)
         return await read(*arguments)
 
     monkeypatch.setattr(ArchiveTable, "read", overtaken)
@@ -161,8 +161,10 @@ async def test_a_restore_that_is_overtaken_by_a_new_session_leaves_it_alone(wire
 async def test_an_archiver_whose_rows_were_swept_drops_no_events(wire, replica, monkeypatch):
     other = replica()
     await conversation(other, "ab")
-    monkeypatch.setattr(sweeping, "_OVERDUE_SECONDS", -60)
-    wire.before("commit_archiving", lambda: other.archive_idle(**APP, idle=time.time() - 0.5))
+    monkeypatch.setattr(copies, "_OVERDUE_SECONDS", -60)
+    wire.before(
+        "commit_archiving", lambda: other.archive_idle(**APP, idle=time.time() - 0.5, grace=0)
+    )
     assert await replica().archive_idle(**APP, idle=0) == 0
     assert await told(other) == ["a", "b"]
 

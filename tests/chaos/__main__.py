@@ -30,11 +30,11 @@ def report(title, evidence, problems):
 
 failed = False
 if arguments.only != "runs":
-    for topology in arguments.topology or ("single", "sentinel", "cluster"):
+    for topology in arguments.topology or ("single", "sentinel", "cluster", "partitioned"):
         evidence = run.run(topology, arguments.seconds, arguments.seed)
         failed |= report(f"writes on {topology}", evidence, checker.problems)
 if arguments.only != "writes":
-    for topology in arguments.topology or ("sentinel",):
+    for topology in arguments.topology or ("sentinel", "cluster"):
         evidence = runs.run(topology, arguments.runs, arguments.faults, arguments.seed)
         failed |= report(f"runs on {topology}", evidence, runs_checker.problems)
 sys.exit(failed)

@@ -22,8 +22,9 @@ from redis_sessions import RedisSessionService
 WRITERS = 3
 TOPOLOGIES = {
     "single": (lambda: Server("appendonly yes", "appendfsync always"), ""),
-    "sentinel": (Sentinels, "wait_replicas=1"),
-    "cluster": (lambda: Cluster(replicas=True), "wait_replicas=1&partitions=3"),
+    "sentinel": (Sentinels, ""),
+    "cluster": (lambda: Cluster(replicas=True), ""),
+    "partitioned": (lambda: Cluster(replicas=True), "partitions=3"),
     # The planted fault: with no append-only file, a restart forgets acknowledged writes.
     "forgetful": (Server, ""),
 }

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("has_server")
 ODD_COUNT = {"app:count": 0}
 
 
-@pytest.mark.parametrize("topology", ["sentinel", "cluster"])
+@pytest.mark.parametrize("topology", ["sentinel", "partitioned"])
 def test_nothing_is_lost_with_replicas(topology):
     assert problems(run(topology, seconds=1, seed=1)) == []
 

@@ -168,5 +168,6 @@ async def test_a_mistake_stops_the_server_from_starting(monkeypatch, flags, stat
 
 async def test_a2a_needs_an_agent_card(agents, monkeypatch):
     monkeypatch.setattr("uvicorn.run", lambda *_, **__: None)
-    (agents / "gated/agent.json").unlink()
+    for card in agents.glob("*/agent.json"):
+        card.unlink()
     assert "agent.json" in await cli_error("embedded://", "serve", agents, "--a2a")

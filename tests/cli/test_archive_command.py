@@ -46,8 +46,11 @@ async def test_it_archives_and_restores(backend, service, database):
     assert await records(backend, *flag) == before
     assert "2 restored" in (await cli(backend, "archive", "--restore", "--dry-run", *flag)).stdout
     assert await archived(backend) == {"s1", "s:2"}
-    assert (await cli_json(backend, "archive", "--restore", *flag))["restored"] == 2
-    assert await records(backend) == before and not await database.rows()
+    done = await cli_json(backend, "archive", "--restore", *flag)
+    assert (done["restored"], done["swept"], done["in_grace"]) == (2, 0, 2)
+    assert await records(backend) == before and not await archived(backend)
+    assert (await cli_json(backend, "archive", "--restore", "--grace=0s", *flag))["swept"] == 2
+    assert not await database.rows()
 
 
 async def test_looking_marks_and_restores_nothing(backend, flag):
@@ -89,7 +92,7 @@ async def test_a_bad_row_stops_no_other_session(backend, flag, sqlite, part):
     await sqlite.execute(f"UPDATE {TABLE} SET data = 'x' WHERE session {part} '%s1'")
     exported = await records(backend, "--app", "cafe", *flag, status=1)
     assert [each["type"] for each in exported].count("session") == 1
-    result = await cli(backend, "archive", "--restore", *flag, status=1)
+    result = await cli(backend, "archive", "--restore", "--grace=0s", *flag, status=1)
     assert "1 restored, 1 failed" in result.stdout and "damaged" in result.stderr
     assert len(await archived(backend)) == len(await sqlite.rows()) == 1
 
@@ -138,7 +141,7 @@ async def test_migrating_from_one_archive_over_another(backend, flag, sqlite, tm
     await service.append_event(await service.get_session(**SESSION), event("later"))
     assert (await cli_json(target, *migrate))["sessions"] == tally(copied=1, unchanged=2)
     assert await archived(target) == {"s:2"}
-    await cli(target, "archive", "--restore", "--archive", theirs.url)
+    await cli(target, "archive", "--restore", "--grace=0s", "--archive", theirs.url)
     shown = [await cli_json(store, "show", *IDS) for store in (target, backend)]
     assert shown[0] == shown[1] and not await theirs.rows()
 

@@ -111,7 +111,7 @@ def test_it_works_under_a_test_client_that_runs_no_lifespan():
 @both_routes
 async def test_a_retry_joins_the_run_and_cannot_abort_it(service, tmp_path, path):
     request = {"json": gated_request(tmp_path / "go"), "headers": {"Idempotency-Key": "k"}}
-    async with served(service) as client:
+    async with served(service, on_disconnect="abort") as client:
         first = asyncio.create_task(client.post(path, **request))
         await began(service)
         async with client.stream("POST", "/run_sse", **request) as retry:
@@ -136,8 +136,8 @@ async def test_a_cancelled_run_does_not_look_like_success(service, tmp_path, pat
 
 
 @both_routes
-async def test_under_continue_a_run_outlives_its_client(service, tmp_path, path):
-    async with served(service, on_disconnect="continue") as client:
+async def test_a_run_outlives_its_client(service, tmp_path, path):
+    async with served(service) as client:
         request = asyncio.create_task(client.post(path, json=gated_request(tmp_path / "go")))
         await began(service)
         request.cancel()
@@ -148,11 +148,11 @@ async def test_under_continue_a_run_outlives_its_client(service, tmp_path, path)
         assert await statuses(client) == ["succeeded", "succeeded"]
 
 
-async def test_a_client_that_leaves_while_it_waits_stores_nothing(extremes, service):
+async def test_under_abort_a_client_that_leaves_while_it_waits_stores_nothing(extremes, service):
     def waiters():
         return extremes.keys("*:turn:*:queue")
 
-    async with served(service) as client:
+    async with served(service, on_disconnect="abort") as client:
         async with service.turn(**GATED):
             patch = asyncio.create_task(client.patch(S1, json={"stateDelta": {"k": 1}}))
             await eventually(waiters)
@@ -245,7 +245,7 @@ async def test_an_event_past_its_limit_is_413_on_every_route():
 
 async def test_a_body_past_the_limit_is_413_before_it_is_read_whole(monkeypatch):
     monkeypatch.setattr(answering, "_LEAST_BODY_LIMIT", 0)
-    app, read = embedded_app(max_event_bytes=1000), []
+    app, read = embedded_app(max_event_bytes=1000, max_artifact_bytes=1000), []
 
     @app.post("/own")
     async def own(body: dict):

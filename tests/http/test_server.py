@@ -102,8 +102,8 @@ async def test_a_live_connection_holds_the_turn_until_it_closes(service):
 
 
 @pytest.mark.parametrize("path", ["/run", "/run_sse"])
-async def test_a_client_that_leaves_frees_the_turn(service, tmp_path, path):
-    async with served(service) as client:
+async def test_under_abort_a_client_that_leaves_frees_the_turn(service, tmp_path, path):
+    async with served(service, on_disconnect="abort") as client:
         request = asyncio.create_task(client.post(path, json=gated_request(tmp_path / "never")))
         await began(service)
         request.cancel()

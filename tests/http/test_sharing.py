@@ -2,17 +2,25 @@
 
 import base64
 import json
+import shlex
 
 import pytest
 from google.adk.cli import service_registry
+from google.adk.cli.utils.local_storage import PerAgentFileArtifactService
 from google.adk.memory import InMemoryMemoryService
+from google.genai import types
 from support.agents import run_request
 from support.cli import cli, cli_error
 from support.helpers import REPOSITORY, SESSION, eventually
 from support.serving import AGENTS, served
 
 import redis_sessions
-from redis_sessions import RedisMemoryService, RedisSessionsError, RedisSessionService
+from redis_sessions import (
+    RedisArtifactService,
+    RedisMemoryService,
+    RedisSessionsError,
+    RedisSessionService,
+)
 from redis_sessions._http import answering
 from redis_sessions._http.adk_server import CAN_REWIND, api_server_of
 from redis_sessions.server import create_app
@@ -56,7 +64,7 @@ async def recalled(store, query, **options):
 
 async def test_two_replicas_share_files_and_memories_until_the_user_is_erased(extremes):
     service = extremes.service()
-    async with cafe(service, share_all=True) as a, cafe(extremes.service(), share_all=True) as b:
+    async with cafe(service) as a, cafe(extremes.service()) as b:
         said = {"id": "e", "author": "user", "content": {"parts": [{"text": "I have two puppies"}]}}
         await a.post(f"{USER}/sessions", json={"sessionId": "s1", "events": [said]})
         for client, text in (a, "one"), (b, "two"):
@@ -84,8 +92,8 @@ async def test_two_replicas_share_files_and_memories_until_the_user_is_erased(ex
 @pytest.mark.skipif(not CAN_REWIND, reason="this ADK has no rewind route")
 async def test_a_rewind_on_another_replica_restores_a_file(simple):
     async with (
-        cafe(simple.service(), share_all=True) as a,
-        cafe(simple.service(), share_all=True) as b,
+        cafe(simple.service()) as a,
+        cafe(simple.service()) as b,
     ):
         await a.post(f"{USER}/sessions", json={"sessionId": "s1"})
         for text in ["An espresso, please", "The receipt, please"] * 2:
@@ -105,7 +113,7 @@ async def test_the_largest_artifact_fits_in_a_body(simple, monkeypatch, has_own_
         service, options = simple.service(max_event_bytes=999), {"artifact_service_uri": simple.url}
     else:
         service, options = simple.service(max_event_bytes=999, max_artifact_bytes=largest), {}
-    async with served(service, share_all=True, **options) as client:
+    async with served(service, **options) as client:
         legal, large = (base64.b64encode(bytes(n)).decode() for n in (largest, largest + 1))
         assert (await save(client, inlineData={"data": legal})).status_code == 200
         assert (await save(client, text="é" * (largest // 2))).status_code == 200
@@ -121,7 +129,7 @@ async def test_bad_input_is_refused(extremes, caplog):
     def reference(user):
         return {"fileUri": f"artifact://apps/cafe/users/{user}/sessions/s1/artifacts/o/versions/0"}
 
-    async with served(extremes.service(), share_all=True) as client:
+    async with served(extremes.service()) as client:
         await save(client)
         await save(client, "o", fileData=reference("ada"))
         for status, request in [
@@ -170,7 +178,7 @@ async def test_a_url_wins_and_is_encrypted_and_erased(simple, server, is_registe
         redis_sessions.register()
     service = simple.service(encryption_keys=[KEY])
     uris = {"artifact_service_uri": server.url, "memory_service_uri": server.url}
-    async with cafe(service, share_all=True, **uris) as client:
+    async with cafe(service, **uris) as client:
         await client.post(f"{USER}/sessions", json={"sessionId": "s1"})
         await say(client, "An espresso, please")
         await save(client)
@@ -203,16 +211,16 @@ def test_another_service_on_one_of_our_schemes_is_kept(registry):
 @pytest.mark.parametrize(
     ("flags", "artifacts", "memory", "local"),
     [
-        ("", "on disk", "in this process", "artifacts, memory"),
-        ("--share-all", "in Redis at {at}", "in Redis at {at}", None),
+        ("--no-share-all", "on disk", "in this process", "artifacts, memory"),
+        ("", "in Redis at {at}", "in Redis at {at}", None),
         (
-            "--share-all --memory-service-uri=memory://",
+            "--memory-service-uri=memory://",
             "in Redis at {at}",
             "in this process",
             "memory",
         ),
         (
-            "--share-all --artifact-service-uri={url}?db=2",
+            "--artifact-service-uri={url}?db=2",
             "in Redis at {at} (database 2)",
             "in Redis at {at}",
             None,
@@ -225,19 +233,50 @@ async def test_serve_says_where_things_are(
     monkeypatch.setattr("uvicorn.run", lambda *_, **__: None)
     at = f"127.0.0.1:{server.port}"
     url = f"redis://:hunter2@{at}"
+    server.admin.config_set("requirepass", "hunter2")
     shown = await cli(url, "serve", tmp_path, *flags.format(url=url).split())
     line, *warnings = shown.stderr.splitlines()
     where = f"Keeping sessions in Redis at {at}, artifacts {artifacts}, memory {memory}."
-    assert line == where.format(at=at)
-    warned = [each.partition(".")[0] for each in warnings]
+    assert line.startswith(where.format(at=at) + " If Redis crashes")
+    warned = [each.partition(".")[0] for each in warnings if "append-only" not in each]
     assert warned == ([f"Warning: Local to this replica: {local}"] if local else [])
     assert "hunter2" not in shown.output
 
 
 async def test_serve_warns_of_the_embedded_store_and_refuses_a_bad_url(tmp_path, monkeypatch):
     monkeypatch.setattr("uvicorn.run", lambda *_, **__: None)
-    shown = await cli("embedded://", "serve", tmp_path, "--share-all")
+    shown = await cli("embedded://", "serve", tmp_path)
     assert "Local to this replica: sessions, artifacts, memory." in shown.stderr
     for url, cause in ("embedded://?tll=1", "'ttl'"), ("rediz://:hunter2@x", "Unsupported"):
         error = await cli_error("embedded://", "serve", tmp_path, f"--memory-service-uri={url}")
         assert cause in error and "hunter2" not in error
+
+
+async def test_files_that_an_earlier_server_left_stop_it_until_they_are_brought_in(
+    server, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("uvicorn.run", lambda *_, **__: None)
+    agents, receipt = tmp_path / "my agents", {**SESSION, "filename": "receipt"}
+    (agents / "cafe").mkdir(parents=True)
+    disk = PerAgentFileArtifactService(agents_root=agents)
+    await disk.save_artifact(**receipt, artifact=types.Part(text="1 latte"))
+
+    async def advice():
+        return shlex.split((await cli_error(server.url, "serve", agents)).partition("once: ")[2])
+
+    program, *command = await advice()
+    assert program == "redis-sessions"
+    with pytest.raises(ValueError, match="redis-sessions migrate --from"):
+        create_app(agents_dir=agents, service=RedisSessionService(server.url))
+    await cli(server.url, "serve", agents, "--no-share-all")
+    await cli(server.url, "serve", agents, env={"K_SERVICE": "x", "K_REVISION": "y"})
+    await cli("embedded://", *command, "--dry-run")
+    assert await advice() == [program, *command]
+
+    await cli("embedded://", *command)
+    async with RedisSessionService(server.url) as service:
+        assert (await RedisArtifactService(service).load_artifact(**receipt)).text == "1 latte"
+        await service.delete_user(**ADA)
+    await cli(server.url, "serve", agents)
+    await disk.save_artifact(**receipt, artifact=types.Part(text="2 lattes"))
+    assert await advice() == [program, *command]

@@ -87,7 +87,11 @@ async def test_turns_skip_but_memory_a_get_and_a_rewind_do_not(server, agents):
 async def test_adks_own_memory_gets_the_events_that_a_turn_skipped(server, agents):
     service, folder = Recording(server.url), agents("token_threshold=1, event_retention_size=0")
     app = create_app(
-        agents_dir=folder, service=service, skip_compacted=True, use_local_storage=False
+        agents_dir=folder,
+        service=service,
+        skip_compacted=True,
+        share_all=False,
+        use_local_storage=False,
     )
     adk = api_server_of(app)
     runner = await adk.get_runner_async("diary")  # as A2A and the triggers get theirs

@@ -105,23 +105,25 @@ async def steady_files_and_memories(service):
 
 
 @pytest.mark.parametrize("by_hand", [False, True], ids=["killed", "by hand"])
-async def test_with_wait_replicas_a_sentinel_failover_loses_nothing(by_hand):
+async def test_a_sentinel_failover_loses_nothing(by_hand):
     with Sentinels() as sentinels:
         async with (
             Backend.on(sentinels) as backend,
-            steady_writers(backend, wait_replicas=1) as service,
+            steady_writers(backend) as service,
             steady_files_and_memories(service),
         ):
             if by_hand:
                 await asyncio.to_thread(sentinels.fail_over_by_hand)
             else:
+                cut_off_replicas(sentinels.primary())  # on loopback they would miss nothing
+                await wait_for_a_write(sentinels.primary())
                 await asyncio.to_thread(sentinels.kill_and_replace, sentinels.primary())
 
 
-async def test_without_wait_replicas_a_replica_that_is_ahead_is_told(caplog):
+async def test_with_waiting_turned_off_a_replica_that_is_ahead_is_told(caplog):
     with Sentinels() as sentinels:
         async with Backend.on(sentinels) as backend:
-            service, (primary, replica) = backend.service(), sentinels.nodes
+            service, (primary, replica) = backend.service(wait_replicas=0), sentinels.nodes
             session = await backend.service(wait_replicas=1).create_session(**SESSION)
             await service.get_session(**SESSION)
             cut_off_replicas(primary)
@@ -195,11 +197,11 @@ async def test_writes_and_a_subscriber_go_on_through_a_resharding(partitions):
     assert heard == list(range(1, written + 1))
 
 
-async def test_with_wait_replicas_a_cluster_failover_loses_nothing():
+async def test_a_cluster_failover_loses_nothing():
     with Cluster(replicas=True) as cluster:
         async with (
             Backend.on(cluster, 3) as backend,
-            steady_writers(backend, ("ada", "bob", "cy"), wait_replicas=1),
+            steady_writers(backend, ("ada", "bob", "cy")),
         ):
             for slot in slots_of_the_user_and_the_app(backend):
                 primary = cluster.owner(slot)

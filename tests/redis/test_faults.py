@@ -1,7 +1,6 @@
 """Whatever happens to the connection or the server, a write is applied once or not at all."""
 
 import asyncio
-import logging
 import os
 import signal
 
@@ -176,10 +175,10 @@ async def test_a_session_that_lost_a_key_is_damaged(backend, part, caplog):
     assert (fresh.events, fresh.state) == ([], {})
 
 
-async def test_under_real_eviction_no_partial_session_passes_for_whole(start_server, caplog):
+async def test_under_real_eviction_no_partial_session_passes_for_whole(start_server):
     server = start_server("maxmemory-policy volatile-lru")
     async with Backend.on(server) as backend:
-        service, sessions = backend.service(ttl=3600, cache_bytes=0), []
+        service, sessions = backend.service(ttl=3600, cache_bytes=0, allow_eviction=True), []
         for _ in range(300):
             sessions.append(await service.create_session(**USER, state={"k": 1}))
             await service.append_event(sessions[-1], event(os.urandom(1500).hex()))
@@ -194,8 +193,6 @@ async def test_under_real_eviction_no_partial_session_passes_for_whole(start_ser
             except DamagedSessionError:
                 damaged += 1
     assert damaged
-    warnings = [each for each in caplog.records if each.levelno == logging.WARNING]
-    assert ["volatile-lru" in each.getMessage() for each in warnings] == [True]
 
 
 @pytest.mark.parametrize("part", ["user:ada:state", "user:ada:sessions", "pointers", "feed:app"])

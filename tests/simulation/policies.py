@@ -1,4 +1,4 @@
-"""The state keys that the simulation writes: one for each policy and three with none, in each scope.
+"""The state keys that the simulation writes, in each scope: one for each policy, three with none.
 
 A note is only ever assigned. A tally and a cart are read first.
 """

@@ -8,6 +8,7 @@ from support.helpers import NO_EVENTS
 from redis_sessions._sessions.documents import DocumentReader
 from redis_sessions._sessions.idle import restore_all
 from redis_sessions._sessions.service import backend_of
+from redis_sessions._store.archive_table import StoredCopy
 from simulation.calls import require
 from simulation.features.feature import Feature
 from simulation.model import APP
@@ -17,10 +18,10 @@ class Table:
     """Stands in for ArchiveTable, whose driver the scheduler cannot step."""
 
     def __init__(self):
-        self.rows = {}
+        self.rows, self._marks = {}, {}
 
     async def insert(self, copy, part, data, *, app, store, session):
-        self.rows[copy, part] = data, (app, store)
+        self.rows[copy, part] = data, (app, store), session
 
     async def read(self, copy, part):
         return self.rows.get((copy, part), [None])[0]
@@ -31,7 +32,27 @@ class Table:
         return found
 
     async def stores(self):
-        return {store for _, store in self.rows.values()}
+        return {store for _, store, _ in self.rows.values()}
+
+    async def upgrade(self):
+        pass
+
+    async def mark(self, copies, unneeded_since):
+        self._marks |= dict.fromkeys(copies, unneeded_since)
+
+    async def existing(self, copies):
+        return {copy for copy, _ in self.rows if copy in copies}
+
+    async def copies_of_app(self, app):
+        yield await self.copies_of_owner(app, "")
+
+    async def copies_of_owner(self, app, member_prefix):
+        members = {copy: row[2] for (copy, _), row in self.rows.items()}
+        return [
+            StoredCopy(copy, member, self._marks.get(copy))
+            for copy, member in members.items()
+            if f"{member}:".startswith(member_prefix)
+        ]
 
     async def close(self):
         pass
@@ -54,8 +75,9 @@ class Archive(Feature):
         return {self.archive_idle: 4}
 
     async def archive_idle(self, call):
-        call.announce("archive_idle")
-        await call.make(call.service.archive_idle(app_name=APP, idle=0))
+        grace = self.random.choice([0, 3600])
+        call.announce("archive_idle", f"grace={grace}")
+        await call.make(call.service.archive_idle(app_name=APP, idle=0, grace=grace))
 
     async def peek(self, **address):
         """An archived session, which stays archived."""
@@ -73,6 +95,6 @@ class Archive(Feature):
             await self.world.check_store(f"After {request}")
 
     async def audit(self):
-        await restore_all(self._backend, self._backend.owner(APP))
+        await restore_all(self._backend, self._backend.owner(APP), grace=0)
         await self.world.check_store("With every session restored")
         require(not self._table.rows, f"No sweep deletes the rows {sorted(self._table.rows)}")

@@ -1,0 +1,112 @@
+"""What `INFO` has shown of one primary: whether it may evict, and which replicas to wait for."""
+
+import logging
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+from .connection import Command
+from .endpoint import Address
+
+logger = logging.getLogger("redis_sessions")
+
+AWAY_SECONDS = 10
+# A replica reports to its primary every second.
+_MOST_LAG_SECONDS = 4
+_FRESH_SECONDS = 0.25
+
+QUESTIONS: Sequence[Command] = ("INFO", "replication"), ("INFO", "memory")
+
+
+def parse_info(*replies: object) -> dict[str, str]:
+    """A refusal gives no fields, as a managed service may leave out any of them."""
+    texts = (reply.decode(errors="replace") for reply in replies if isinstance(reply, bytes))
+    return dict(line.split(":", 1) for text in texts for line in text.splitlines() if ":" in line)
+
+
+def evicting_policy(info: Mapping[str, str]) -> str | None:
+    policy = info.get("maxmemory_policy")
+    return policy if policy and policy != "noeviction" else None
+
+
+def replicas_in_sync(info: Mapping[str, str]) -> int:
+    return sum(lag <= _MOST_LAG_SECONDS for lag in _lags(info))
+
+
+def _lags(info: Mapping[str, str]) -> Iterable[int]:
+    """For each replica that is online, the seconds since the primary heard from it."""
+    for name, value in info.items():
+        if name.removeprefix("slave").isdecimal():
+            fields = dict(each.partition("=")[::2] for each in value.split(","))
+            if fields.get("state") == "online":
+                yield int(lag) if (lag := fields.get("lag", "")).isdecimal() else 0
+
+
+class Primary:
+    """Shared by all of a client's event loops. The questions travel behind writes, now and then."""
+
+    def __init__(self, address: Address, *, follows_replicas: bool) -> None:
+        self._name = "{}:{}".format(*address) if address[1] else address[0]
+        self._follows_replicas = follows_replicas
+        self.evicting_policy: str | None = None
+        self.replicas = 0
+        """How many a write must reach, with wait_replicas="auto"."""
+        self._asked = -math.inf
+        self._history = ""
+        self._short_since: float | None = None
+        self._left_out = 0
+
+    @property
+    def is_unknown(self) -> bool:
+        return self._asked == -math.inf
+
+    def questions(self) -> Sequence[Command]:
+        """None while the last answers are fresh."""
+        if time.monotonic() - self._asked < _FRESH_SECONDS:
+            return ()
+        self._asked = time.monotonic()
+        return QUESTIONS
+
+    def learn(self, info: Mapping[str, str]) -> None:
+        self._asked = time.monotonic()
+        self.evicting_policy = evicting_policy(info)
+        if self._follows_replicas and "role" in info:
+            self._count_replicas(info)
+
+    def give_up_waiting(self, refusal: Exception) -> None:
+        self._follows_replicas, self.replicas = False, 0
+        logger.warning(
+            "Redis at %s has replicas but refuses WAIT (%s), so a failover can lose its last "
+            "writes. Allow the command if you can.",
+            self._name,
+            str(refusal).partition(", with args")[0],
+        )
+
+    def _count_replicas(self, info: Mapping[str, str]) -> None:
+        # A server that is promoted or restarted begins a new history, with replicas of its own.
+        if (history := info.get("master_replid", "")) != self._history:
+            self._history, self.replicas, self._left_out = history, 0, 0
+        in_sync, now = replicas_in_sync(info), time.monotonic()
+        if in_sync >= self.replicas:
+            if back := min(self._left_out, in_sync - self.replicas):
+                self._left_out -= back
+                logger.warning(
+                    "A replica of Redis at %s is back, and writes wait for it.", self._name
+                )
+            self.replicas, self._short_since = in_sync, None
+            return
+        if (
+            self._short_since is None
+        ):  # a frozen one stays online, and was away before we could tell
+            silent = [lag for lag in _lags(info) if lag > _MOST_LAG_SECONDS]
+            self._short_since = now - min(silent, default=0)
+        if now - self._short_since >= AWAY_SECONDS:
+            self._left_out += self.replicas - in_sync
+            self.replicas, self._short_since = in_sync, None
+            logger.error(
+                "A replica of Redis at %s has been away for %d s. Until it is back, writes wait "
+                "for %d replicas, and a failover to the missing one would lose them.",
+                self._name,
+                AWAY_SECONDS,
+                in_sync,
+            )
