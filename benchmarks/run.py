@@ -8,6 +8,7 @@ from pathlib import Path
 
 import archive
 import artifacts
+import counter
 import long_sessions
 import memory
 import runs
@@ -15,7 +16,7 @@ from support import postgres
 from support.helpers import processes
 from support.servers import Server
 
-PARTS = ("sessions", "runs", "memory", "artifacts", "long", "archive")
+PARTS = ("sessions", "runs", "memory", "artifacts", "long", "archive", "counter")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -41,7 +42,13 @@ if __name__ == "__main__":
     if "archive" in parts:
         with Server() as server, postgres.postgres() as postgres_url:
             asyncio.run(archive.measure(server, postgres_url, arguments.rounds))
-    on_redis_alone = {"runs": runs, "memory": memory, "artifacts": artifacts, "long": long_sessions}
+    on_redis_alone = {
+        "runs": runs,
+        "memory": memory,
+        "artifacts": artifacts,
+        "long": long_sessions,
+        "counter": counter,
+    }
     for name, part in on_redis_alone.items():
         if name in parts:
             with Server() as server:

@@ -57,9 +57,8 @@ async def _survival(backend: Backend) -> tuple[str, str | None]:
             infos = await client.describe_primaries()
             is_waited_for = backend.options.wait_replicas != 0 and await client.has_wait()
     except (RedisSessionsError, TimeoutError) as error:
-        return "What would survive a crash is unknown.", str(
-            error
-        ) or "Redis did not answer in time."
+        cause = str(error) or "Redis did not answer in time."
+        return "What would survive a crash is unknown.", cause
     finally:
         await client.close()
     survival, weakness = _what_survives(infos, is_waited_for=is_waited_for)

@@ -95,9 +95,8 @@ class Primary:
                 )
             self.replicas, self._short_since = in_sync, None
             return
-        if (
-            self._short_since is None
-        ):  # a frozen one stays online, and was away before we could tell
+        if self._short_since is None:
+            # A frozen one stays online, and was away before we could tell.
             silent = [lag for lag in _lags(info) if lag > _MOST_LAG_SECONDS]
             self._short_since = now - min(silent, default=0)
         if now - self._short_since >= AWAY_SECONDS:

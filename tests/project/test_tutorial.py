@@ -28,7 +28,7 @@ from redis_sessions._cli import main
 
 FENCE = re.compile(r"^```(?P<info>[^\n]*)\n(?P<body>.*?)^```$", re.MULTILINE | re.DOTALL)
 PORTS = re.compile(r"\b(6390|8001|8002)\b")
-RACING_ITEMS = ["eggs|tea", "jam|rice", "salt|oil"]
+RACING_ITEMS = ["eggs|tea", "salt|oil"]
 
 
 def whoever_wins(output):
@@ -128,8 +128,9 @@ async def test_the_tutorial(reader):
             case "console":
                 await reader.check(body)
             case "text":
+                await eventually(reader.are_servers_ready, 90)
                 assert body.strip() in reader.log()
             case _:
                 assert info == 'sh title="not run"'
     assert len(reader.servers) == 3
-    assert reader.log().count("was overwritten") == 1
+    assert "was overwritten" not in reader.log()

@@ -163,9 +163,7 @@ class Appends(Feature):
         return Event(
             id=f"e{self.world.unique()[1:-1]}",
             author="tool",
-            custom_metadata={
-                "unique": uuid.uuid4().hex
-            },  # or an earlier world could have its equal
+            custom_metadata={"unique": uuid.uuid4().hex},  # or an earlier world has its equal
             timestamp=call.number + self.random.randint(0, 20),  # not always in order
             content=types.Content(parts=[types.Part(text=self.world.unique())]),
             actions=EventActions(state_delta=delta),
