@@ -91,7 +91,7 @@ def create_app(
     if archive:
         backend_of(service).use_archive(archive)
     if share_all:
-        check_nothing_is_left_on_disk(folder, adk_options)
+        check_nothing_is_left_on_disk(folder, backend_of(service), adk_options)
     adk_options |= service_uris(service, adk_options, share_all=share_all)
     adk_options.setdefault("web", False)
     app = get_fast_api_app(agents_dir=str(folder), **adk_options)

@@ -55,9 +55,12 @@ function guard.lost_turn(fence)
 end
 
 -- The reply that refuses a write made for a session which has since been deleted, or nil.
+-- A write to another session that exists is for that one: a task may serve several.
 function guard.erased(origins)
   for _, origin in ipairs(origins) do
-    if string.match(redis.call('HGET', origin.head, 'epoch') or '', '^%d+') ~= origin.birth then
+    local birth = string.match(redis.call('HGET', origin.head, 'epoch') or '', '^%d+')
+    local is_for_another = keys.head and keys.head ~= origin.head
+    if birth ~= origin.birth and not (is_for_another and redis.call('EXISTS', keys.head) == 1) then
       return { 'erased' }
     end
   end

@@ -1,6 +1,6 @@
 #!lua flags=no-writes
 -- Checks that a session is still there, before a write on its behalf to another store.
--- Owner:   a session
+-- Owner:   the user or the session that the write is to
 -- Replies: {ok} | {erased}
 local args = require 'args'
 local call = require 'lib/call'

@@ -87,7 +87,7 @@ async def migrate(
     ) as source:
         await copy_in(source, Importer(backend, dry_run), as_json)
         if isinstance(source, Folders) and not dry_run:
-            source.note_copied()
+            source.note_copied(backend)
 
 
 @click.command("import")

@@ -11,7 +11,7 @@ import click
 
 from .._redis import endpoint
 from .._registry import register
-from .._sessions.service import RedisSessionService
+from .._sessions.service import RedisSessionService, backend_of
 from .adk_flags import adk_flags, apply_flags, check_plugins
 from .run_options import run_options
 from .shell import archive_option, url_option
@@ -97,7 +97,7 @@ def serve(
     try:
         app = create_app(agents_dir=agents_dir, service=service, web=web, **where, **options)
     except FilesOnDiskError:
-        raise FilesOnDiskError(agents_dir, url) from None
+        raise FilesOnDiskError(agents_dir, backend_of(service), url) from None
     adk = api_server_of(app)
     check_plugins(options.get("extra_plugins", ()), adk.agent_loader)
     announce_storage(adk)

@@ -28,22 +28,29 @@ _LOCAL = {
 class _Location(NamedTuple):
     words: str
     is_local: bool
+    backend: Backend | None = None
 
 
 def announce_storage(adk: "ApiServer") -> None:
-    kept = {
-        "sessions": _location(adk.session_service),
-        "artifacts": _location(adk.artifact_service),
-        "memory": _location(adk.memory_service),
+    services = {
+        "sessions": adk.session_service,
+        "artifacts": adk.artifact_service,
+        "memory": adk.memory_service,
     }
-    assert isinstance(adk.session_service, RedisSessionService)
-    survival, weakness = asyncio.run(_survival(backend_of(adk.session_service)))
+    kept = {what: _location(service) for what, service in services.items()}
+    stores = {str(at.backend.client.endpoint): at.backend for at in kept.values() if at.backend}
+    survivals, weaknesses = [], []
+    for name, backend in stores.items():
+        survival, weakness = asyncio.run(_survival(backend))
+        which = f"At {name}: " if len(stores) > 1 else ""
+        survivals.append(which + survival)
+        weaknesses += [which + weakness] if weakness else []
     places = ", ".join(f"{what} {at.words}" for what, at in kept.items())
-    say(f"Keeping {places}. {survival}", stderr=True)
+    say(f"Keeping {places}. {' '.join(survivals)}", stderr=True)
     if local := [what for what, at in kept.items() if at.is_local]:
         remedy = "a Redis server in --url" if "sessions" in local else "--share-all or a shared URI"
         warn(f"Local to this replica: {', '.join(local)}. With several replicas, use {remedy}.")
-    if weakness:
+    for weakness in weaknesses:
         warn(weakness)
 
 
@@ -65,6 +72,8 @@ async def _survival(backend: Backend) -> tuple[str, str | None]:
     if policy := next(filter(None, map(evicting_policy, infos)), None):
         effect = "it may drop data" if backend.options.allow_eviction else "writes are refused"
         weakness = f"Redis has maxmemory-policy {policy}, so {effect}. Set it to noeviction."
+    if any(info.get("role") in ("slave", "replica") for info in infos):
+        weakness = "This Redis is a replica, so writes are refused. Point the URL at the primary."
     return survival, weakness
 
 
@@ -72,14 +81,17 @@ def _what_survives(infos: list[dict[str, str]], *, is_waited_for: bool) -> tuple
     """By the weakest primary."""
     if all(map(replicas_in_sync, infos)):
         which = "all acknowledged writes" if is_waited_for else "all but the last writes"
-        return f"If Redis crashes, {which} survive on its replica.", None
+        # A primary that comes back empty, or behind, makes its replicas the same.
+        condition = "provided that it is promoted before the primary restarts"
+        return f"If Redis crashes, {which} survive on its replica, {condition}.", None
     if all(info.get("aof_enabled") == "1" or replicas_in_sync(info) for info in infos):
         return "If Redis crashes, what it has synced to its append-only file survives.", None
     if not all("aof_enabled" in info and "connected_slaves" in info for info in infos):
         return "Redis does not say what would survive a crash.", None
     return (
         "If Redis crashes, nothing survives but its last snapshot, if it has one.",
-        "Redis has no append-only file and no replica. Set appendonly yes, or add a replica.",
+        "Redis has no append-only file and no replica. "
+        "Set appendonly yes, or add a replica with automatic failover.",
     )
 
 
@@ -87,11 +99,12 @@ def _location(service: object) -> _Location:
     if isinstance(service, Companion):
         service = sessions_of(service)
     if isinstance(service, RedisSessionService):
-        endpoint = backend_of(service).client.endpoint
+        backend = backend_of(service)
+        endpoint = backend.client.endpoint
         if endpoint.kind == "embedded":
-            return _Location(f"in {endpoint}", is_local=True)
+            return _Location(f"in {endpoint}", is_local=True, backend=backend)
         database = f" (database {endpoint.db})" if endpoint.db else ""
-        return _Location(f"in Redis at {endpoint}{database}", is_local=False)
+        return _Location(f"in Redis at {endpoint}{database}", is_local=False, backend=backend)
     for kind in type(service).__mro__:
         if kind.__name__ in _LOCAL:
             return _Location(_LOCAL[kind.__name__], is_local=True)

@@ -1,11 +1,13 @@
 """Hands our services to ADK's server, which takes a service by URI only."""
 
 import functools
+import os
 import shlex
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 from google.adk.artifacts import InMemoryArtifactService
 from google.adk.cli.api_server import ApiServer
@@ -13,36 +15,57 @@ from google.adk.cli.service_registry import get_service_registry
 from google.adk.cli.utils.service_factory import create_artifact_service_from_options
 
 from .._artifacts.service import RedisArtifactService
+from .._backend import Backend
+from .._common.options import ENCRYPTION_KEYS_VARIABLE
 from .._memory.service import RedisMemoryService
 from .._redis.endpoint import SCHEMES
 from .._sessions.companion import Companion, sessions_of
 from .._sessions.service import RedisSessionService, backend_of
 from .._transfer.left_on_disk import has_uncopied_files
 
+_OPTIONS_OF_FILES = {
+    "prefix",
+    "partitions",
+    "ttl",
+    "user_ttl",
+    "max_artifact_bytes",
+    "allow_eviction",
+}
+
 
 class FilesOnDiskError(ValueError):
     """Sharing artifacts would hide those that an earlier server kept in the agents folder."""
 
-    def __init__(self, agents_dir: Path, url: str = "") -> None:
-        command = ["redis-sessions", "migrate", "--from", str(agents_dir)]
+    def __init__(self, agents_dir: Path, store: Backend, url: str = "") -> None:
+        """The command has the options that `services.py` or a keyword may have set."""
+        options = store.options.model_dump(include=_OPTIONS_OF_FILES, exclude_defaults=True)
+        query = urlencode(options, safe=":")
+        query = query and ("&" if "?" in url else "?") + query
+        is_in_variable = not url or url == os.environ.get("REDIS_URL")  # it may have a password
+        target = f'"$REDIS_URL{query}"' if is_in_variable else shlex.quote(url + query)
+        needs = [] if url else ["the store's URL in REDIS_URL"]
+        if store.options.encryption_keys:
+            needs.append(f"the keys in {ENCRYPTION_KEYS_VARIABLE}")
         super().__init__(
             "Artifacts are now kept in Redis, where the files that an earlier server left in "
             f"{agents_dir} would not be found. To go on using them there, give --no-share-all "
             "(share_all=False). To bring them in, run this once"
-            f"{'' if url else ', with the URL of the store in REDIS_URL'}: "
-            f"{shlex.join([*command, '--url', url] if url else command)}"
+            f"{', with ' + ' and '.join(needs) if needs else ''}: "
+            f"redis-sessions migrate --from {shlex.quote(str(agents_dir))} --url {target}"
         )
 
 
-def check_nothing_is_left_on_disk(agents_dir: Path, adk_options: Mapping[str, Any]) -> None:
-    if adk_options.get("artifact_service_uri") or not has_uncopied_files(agents_dir):
+def check_nothing_is_left_on_disk(
+    agents_dir: Path, store: Backend, adk_options: Mapping[str, Any]
+) -> None:
+    if adk_options.get("artifact_service_uri") or not has_uncopied_files(agents_dir, store):
         return
     # On Cloud Run, for one, ADK never looked at the disk.
     unshared = create_artifact_service_from_options(
         base_dir=agents_dir, use_local_storage=adk_options.get("use_local_storage", True)
     )
     if not isinstance(unshared, InMemoryArtifactService):
-        raise FilesOnDiskError(agents_dir)
+        raise FilesOnDiskError(agents_dir, store)
 
 
 def service_uris(

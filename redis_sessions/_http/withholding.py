@@ -7,9 +7,10 @@ from starlette.datastructures import MutableHeaders
 from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .._state.secrets import may_mention_secrets, without_secret_state
+from .._state.secrets import may_mention_secrets, parse_json, without_secret_state
 
 _DATA = b"data:"
+_UNREADABLE = b'{"error":"This is withheld, as it could not be checked for secrets"}'
 
 
 class WithholdingMiddleware:
@@ -63,14 +64,14 @@ def _cleaned_lines(chunk: bytes) -> bytes:
     lines = []
     for line in chunk.splitlines(keepends=True):
         text = line.removeprefix(_DATA).strip()
-        lines.append(line.replace(text, _cleaned(text)) if text else line)
+        lines.append(line.replace(text, _cleaned(text)) if may_mention_secrets(text) else line)
     return b"".join(lines)
 
 
 def _cleaned(text: bytes) -> bytes:
     try:
-        value = json.loads(text)
+        value = parse_json(text)
     except ValueError:
-        return text
+        return _UNREADABLE
     public = without_secret_state(value)
     return text if public == value else json.dumps(public, separators=(",", ":")).encode()

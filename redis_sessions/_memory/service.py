@@ -13,7 +13,7 @@ from .._common.telemetry import traced
 from .._sessions.compacted.partial import all_events
 from .._sessions.companion import Companion
 from .._sessions.service import RedisSessionService
-from .._state.tracked import origin_of
+from .._store.origins import origin_of
 from . import remembering
 from .items import digest
 from .log import MemoryLog

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from .connection import Command
 from .endpoint import Address
@@ -30,16 +31,28 @@ def evicting_policy(info: Mapping[str, str]) -> str | None:
 
 
 def replicas_in_sync(info: Mapping[str, str]) -> int:
-    return sum(lag <= _MOST_LAG_SECONDS for lag in _lags(info))
+    return sum(each.lag <= _MOST_LAG_SECONDS for each in _online(info))
 
 
-def _lags(info: Mapping[str, str]) -> Iterable[int]:
-    """For each replica that is online, the seconds since the primary heard from it."""
+class _Replica(NamedTuple):
+    name: str
+    lag: int
+    """Seconds since the primary heard from it."""
+    offset: float
+    """How much of the primary's stream of writes it has confirmed."""
+
+
+def _online(info: Mapping[str, str]) -> Iterable[_Replica]:
     for name, value in info.items():
         if name.removeprefix("slave").isdecimal():
             fields = dict(each.partition("=")[::2] for each in value.split(","))
             if fields.get("state") == "online":
-                yield int(lag) if (lag := fields.get("lag", "")).isdecimal() else 0
+                lag, offset = fields.get("lag", ""), fields.get("offset", "")
+                yield _Replica(
+                    f"{fields.get('ip')}:{fields.get('port')}",
+                    int(lag) if lag.isdecimal() else 0,
+                    int(offset) if offset.isdecimal() else math.inf,
+                )
 
 
 class Primary:
@@ -55,6 +68,8 @@ class Primary:
         self._history = ""
         self._short_since: float | None = None
         self._left_out = 0
+        self._owed: dict[str, tuple[int, float]] = {}
+        """For each replica, an offset that it has yet to reach, and when the primary was there."""
 
     @property
     def is_unknown(self) -> bool:
@@ -86,7 +101,10 @@ class Primary:
         # A server that is promoted or restarted begins a new history, with replicas of its own.
         if (history := info.get("master_replid", "")) != self._history:
             self._history, self.replicas, self._left_out = history, 0, 0
-        in_sync, now = replicas_in_sync(info), time.monotonic()
+            self._owed = {}
+        now = time.monotonic()
+        lags = self._lags(info, now)
+        in_sync = sum(lag <= _MOST_LAG_SECONDS for lag in lags)
         if in_sync >= self.replicas:
             if back := min(self._left_out, in_sync - self.replicas):
                 self._left_out -= back
@@ -97,7 +115,7 @@ class Primary:
             return
         if self._short_since is None:
             # A frozen one stays online, and was away before we could tell.
-            silent = [lag for lag in _lags(info) if lag > _MOST_LAG_SECONDS]
+            silent = [lag for lag in lags if lag > _MOST_LAG_SECONDS]
             self._short_since = now - min(silent, default=0)
         if now - self._short_since >= AWAY_SECONDS:
             self._left_out += self.replicas - in_sync
@@ -109,3 +127,13 @@ class Primary:
                 AWAY_SECONDS,
                 in_sync,
             )
+
+    def _lags(self, info: Mapping[str, str], now: float) -> list[float]:
+        """A replica that receives nothing still reports every second, so its offset counts too."""
+        text, online = info.get("master_repl_offset", ""), [*_online(info)]
+        latest, owed = int(text) if text.isdecimal() else 0, {}
+        for each in online:
+            earlier = self._owed.get(each.name)
+            owed[each.name] = earlier if earlier and each.offset < earlier[0] else (latest, now)
+        self._owed = owed
+        return [max(each.lag, now - owed[each.name][1]) for each in online]

@@ -20,7 +20,6 @@ from .._common.limits import check_name, check_page_limit
 from .._common.options import milliseconds, seconds, wait_seconds
 from .._common.telemetry import traced
 from .._state.operations import State
-from .._state.tracked import origin_of
 from .._store import origins
 from .._turns.lease import Lease
 from .._turns.turns import Turns
@@ -120,7 +119,7 @@ class RedisSessionService(BaseSessionService):
             session = await self._compacted.session(owner, config.overlap)
         else:
             session = await self._reader.session(owner, recent=recent, since=since)
-        if session and (origin := origin_of(session)):
+        if session and (origin := origins.origin_of(session)):
             origins.note_read(origin, session)
         return session
 

@@ -3,13 +3,18 @@
 import json
 from typing import Any
 
+from google.adk.agents import BaseAgent
+from google.adk.agents.invocation_context import InvocationContext
+from google.adk.auth import AuthCredential
 from google.adk.events import Event
 
+from .._common.call_stack import held_by_adk
 from .records import TEMP_PREFIX
 from .secrets import holds_credential, is_token_cache
 
 _PREFIXES = (
-    *("_adk", "adk_", "_code_execut", "_vmaas_", "_antigravity_", "grounding:", "model_consult:"),
+    *("_adk", "adk_oauth_", "_code_execut", "_vmaas_", "_antigravity_", "model_consult:"),
+    *("grounding:session_fact:", "grounding:turn_fact:"),
     *("multimodal_tool_results_plugin:", "PARTS_RETURNED_BY_TOOLS_ID"),
 )
 
@@ -20,22 +25,34 @@ def is_adks_own(key: str, value: Any) -> bool:
         key.removeprefix(TEMP_PREFIX).startswith(_PREFIXES)
         or key.endswith(":pending_delta")
         or is_token_cache(key)
+        or (key.startswith("adk_") and value is None)  # a credential that could not be had
+        or isinstance(value, AuthCredential)
         or holds_credential(value)
     )
 
 
 def assigns(event: Event, key: str) -> bool:
     """Whether ADK has put the key into the event's delta, for a rewind or as an `output_key`."""
-    actions = event.actions
-    return bool(actions.rewind_before_invocation_id) or _is_reply(
-        event, actions.state_delta.get(key)
-    )
+    if event.actions.rewind_before_invocation_id:
+        return True
+    return _is_reply(event, event.actions.state_delta.get(key)) and not _is_of_custom_agent(event)
+
+
+def forwards_an_assignment(delta: object, key: str) -> bool:
+    """For the delta of a child's event, which AgentTool is copying to the parent's state."""
+    return any(e.actions.state_delta is delta and assigns(e, key) for e in held_by_adk(Event))
+
+
+def _is_of_custom_agent(event: Event) -> bool:
+    agent = getattr(next(held_by_adk(InvocationContext), None), "agent", None)
+    author = agent.root_agent.find_agent(event.author) if isinstance(agent, BaseAgent) else None
+    return author is not None and not hasattr(author, "output_key")
 
 
 def _is_reply(event: Event, value: Any) -> bool:
     """ADK does not mark an `output_key`, so it is known by its value."""
-    if event.output is not None and value is event.output:
-        return True
+    if event.output is not None and value is event.output and event.get_function_responses():
+        return True  # a task's result
     parts = event.content.parts if event.content and event.author != "user" else None
     texts = [part.text for part in parts or () if part.text is not None and not part.thought]
     if not texts:

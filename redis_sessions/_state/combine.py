@@ -13,17 +13,22 @@ class ClashError(Exception):
     """Both writers changed the same item, field or scalar."""
 
 
-def combine(base: Any, theirs: Any, ours: Any, *, may_overlap: bool = False) -> Any:
-    """With `may_overlap`, each may have seen the other's changes, so equal ones count once."""
+def combine(base: Any, theirs: Any, ours: Any, shared: Any) -> Any:
+    """`shared` is the object that both writers read, as it is now.
+
+    Where that was changed in place, each may have seen the other's changes: equal ones count once.
+    """
     if same(ours, base):
         return theirs
     if same(theirs, base):
         return ours
-    for kind, function in (list, _combine_lists), (dict, _combine_dicts):
-        if isinstance(theirs, kind) and isinstance(ours, kind):
-            start: Any = kind() if base is MISSING or base is None else base
-            if isinstance(start, kind):
-                return function(start, theirs, ours, may_overlap)
+    may_overlap = not same(shared, base)
+    for kind in list, dict:
+        start: Any = kind() if base is MISSING or base is None else base
+        if all(isinstance(side, kind) for side in (start, theirs, ours)):
+            if kind is list:
+                return _combine_lists(start, theirs, ours, may_overlap)
+            return _combine_dicts(start, theirs, ours, shared if may_overlap else start)
     if same(theirs, ours) and (may_overlap or _is_no_count(ours)):
         return ours
     raise ClashError
@@ -38,14 +43,13 @@ def _is_no_count(value: Any) -> bool:
     return value is None or isinstance(value, str | bool)
 
 
-def _combine_dicts(base: Any, theirs: Any, ours: Any, may_overlap: bool) -> dict[str, Any]:
+def _combine_dicts(base: Any, theirs: Any, ours: Any, shared: Any) -> dict[str, Any]:
+    shared = shared if isinstance(shared, dict) else {}
     fields = {
-        name: combine(
-            *(side.get(name, MISSING) for side in (base, theirs, ours)), may_overlap=may_overlap
-        )
+        name: combine(*(side.get(name, MISSING) for side in (base, theirs, ours, shared)))
         for name in theirs | ours
     }
-    if base.keys() - fields.keys() and not may_overlap:  # both may think that they took it
+    if (base.keys() & shared.keys()) - fields.keys():  # both may think that they took it
         raise ClashError
     return {name: value for name, value in fields.items() if value is not MISSING}
 

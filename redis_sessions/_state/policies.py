@@ -102,19 +102,25 @@ class Policies:
         ]
 
     def between_parallel_writers(
-        self, key: str, kind: WriteKind, base: Any, theirs: Any, ours: Any, *, may_overlap: bool
+        self, key: str, kind: WriteKind, base: Any, theirs: Any, ours: Any, *, shared: Any
     ) -> tuple[Any, bool]:
         """The value, and whether it overwrites. These are the Session's objects, not plain ones."""
         if is_adks_own(key, ours):
             return ours, False
+        if key.startswith(TEMP_PREFIX) and self.of(key) is None:
+            # Most hold a token or a client, which each call makes if it finds none.
+            if not (is_number(ours) or isinstance(ours, list | dict)):
+                return ours, False
+            kind = "uncertain" if kind == "update" else kind
         if self._is_assignment(key, kind, ours):
             return ours, not (same(theirs, ours) or same(theirs, base))
         self.count_conflict(key)
         if self.of(key) == "reject":
             raise StateConflictError(f"A parallel call has changed the state key {key!r}", [key])
         if not key.startswith(TEMP_PREFIX):  # those are never stored, and keep their objects
-            base, theirs, ours = (s if s is MISSING else plain(s) for s in (base, theirs, ours))
-        return self._combine(key, kind, base, theirs, ours, may_overlap=may_overlap)
+            sides = base, theirs, ours, shared
+            base, theirs, ours, shared = (s if s is MISSING else plain(s) for s in sides)
+        return self._combine(key, kind, base, theirs, ours, shared)
 
     def warn_of_overwrites(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -175,11 +181,11 @@ class Policies:
             base = unpack(packed)
         value, lost = ours, False
         if key in earlier:
-            value, lost = self._combine(key, write.kind, base, earlier[key][1], ours)
+            value, lost = self._combine(key, write.kind, base, earlier[key][1], ours, base)
         elif key in rivals:
             rival = rivals[key]
             version, theirs = (rival.version, rival.value) if rival else (ABSENT, MISSING)
-            value, lost = self._combine(key, write.kind, base, theirs, ours)
+            value, lost = self._combine(key, write.kind, base, theirs, ours, base)
         lost |= write.has_overwritten or (may_be_old and not (base is MISSING or same(base, ours)))
         if key in earlier:
             edit = Edit(key, value, "report" if lost else "none", UNKNOWN, value is not ours)
@@ -189,14 +195,7 @@ class Policies:
         return edit
 
     def _combine(
-        self,
-        key: str,
-        kind: WriteKind,
-        base: Any,
-        theirs: Any,
-        ours: Any,
-        *,
-        may_overlap: bool = False,
+        self, key: str, kind: WriteKind, base: Any, theirs: Any, ours: Any, shared: Any
     ) -> tuple[Any, bool]:
         policy, lost = self.of(key), False
         if same(theirs, base):
@@ -214,7 +213,7 @@ class Policies:
                 )
         else:
             try:
-                value = combine(base, theirs, ours, may_overlap=may_overlap)
+                value = combine(base, theirs, ours, shared)
             except ClashError:
                 if kind == "update" or is_number(ours):
                     raise _clash(key, ours) from None
@@ -242,12 +241,14 @@ def _clash(key: str, ours: Any) -> StateConflictError:
         option = json.dumps({pattern: policy}, ensure_ascii=not key.isprintable())
         return f"{policy}={quote(pattern, safe=':')} in the URL, or conflicts={option}"
 
+    advice = f"To keep the later value, set {choice('overwrite')}"
     if is_number(ours):
-        advice = f"To count both changes, set {choice('add')}"
+        advice = f"To count both changes, set {choice('add')}. If it is no count, use overwrite"
     elif isinstance(ours, list | dict):
-        advice = f"To keep both where they differ, and else the later one, set {choice('merge')}"
-    else:
-        advice = f"To keep the later value, set {choice('overwrite')}"
+        advice = (
+            f"To keep both where they differ, and else the later one, set {choice('merge')}. "
+            "That adds up no number inside it: give a count a key of its own, with add"
+        )
     return StateConflictError(
         f"The state key {key!r} was modified in storage or by a parallel call after this writer "
         f"had read it, and the two changes clash. {advice}. Nothing was written.",

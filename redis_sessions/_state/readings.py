@@ -41,6 +41,7 @@ class Reading:
     """False if it has only assigned the key."""
     since: Literal["read", "lent", "written", "followed"] = "read"
     """What last happened. A writer follows the writes of the tasks that it has started."""
+    is_by_name: bool = False
     is_provisional: bool = False
     """It only looked at what its own tasks have set, as ADK does after each tool."""
 
@@ -62,13 +63,19 @@ class Readings:
         self._by_writer: dict[Writer, Reading] = {}
         self._offers: dict[Writer, _Offer] = {}
         for each in readers:
-            self.note_read(each)
+            self.note_read(each, is_by_name=False)
 
-    def note_read(self, writer: Writer) -> None:
+    def note_read(self, writer: Writer, *, is_by_name: bool) -> None:
         is_own = any(map(writer.is_related_to, self._offers))
         reading = self._by_writer.setdefault(writer, Reading([], is_provisional=is_own))
         if not is_own:
             reading.has_read, reading.is_provisional = True, False
+        if reading.is_by_name and not is_by_name and reading.since == "read":
+            # A later copy of the whole state is more often for a log than to compute from.
+            if is_container(self.current.held) and self.current not in reading.values:
+                reading.values.insert(-1, self.current)
+            return
+        reading.is_by_name = is_by_name
         if reading.values[-1:] != [self.current]:
             self.current.unanswered += 1
             # ADK reads a list or a dict again by itself, so the first reading may still count.

@@ -44,6 +44,18 @@ def may_mention_secrets(text: bytes) -> bool:
     return any(sign in text for sign in _SIGNS)
 
 
+def parse_json(text: str | bytes) -> Any:
+    """An integer that is too long for Python to read stays text, so the rest can be checked."""
+    return json.loads(text, parse_int=_int_or_digits)
+
+
+def _int_or_digits(digits: str) -> int | str:
+    try:
+        return int(digits)
+    except ValueError:
+        return digits
+
+
 def without_secret_state(value: Any, *, is_state: bool = False) -> Any:
     """For a client, which still needs the rest of a login request. ADK redacts that itself."""
     if type(value) is list:
@@ -62,9 +74,9 @@ def without_secret_state(value: Any, *, is_state: bool = False) -> Any:
 def _span_attribute(text: Any) -> Any:
     """The development UI's traces have whole events, as JSON inside a string."""
     try:
-        return json.dumps(without_secret_state(json.loads(text)))
+        return json.dumps(without_secret_state(parse_json(text)))
     except (TypeError, ValueError):
-        return text
+        return MASK if isinstance(text, str) and may_mention_secrets(text.encode()) else text
 
 
 def is_secret(key: str, value: Any) -> bool:

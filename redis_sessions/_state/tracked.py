@@ -6,8 +6,8 @@ from collections.abc import Container, Iterable, Iterator, Mapping, MutableMappi
 from typing import Any, Self
 
 from google.adk.events import Event
-from google.adk.sessions import Session
 
+from .._common.call_stack import call_site
 from .._store.origins import Origin
 from .._store.types import Scope
 from .merge import MISSING
@@ -23,7 +23,7 @@ _NO_POLICIES = Policies({})
 class TrackedState(dict[str, Any]):
     """ADK's tool calls and branches all read and write this one dict, some of them from threads."""
 
-    __slots__ = ("_lock", "_tracker", "origin", "versions")
+    __slots__ = ("_copied_at", "_lock", "_tracker", "origin", "versions")
 
     def __init__(
         self,
@@ -36,13 +36,15 @@ class TrackedState(dict[str, Any]):
         super().__init__(values)
         self._tracker = tracker or Tracker(_NO_POLICIES, has_read_all=True)
         self._lock = threading.RLock()
+        self._copied_at: object = None
+        """`dict(state)` calls `keys`, and then gets each key, all from one place in the code."""
         self.origin = origin
         self.versions = versions or {}
         """Of each state hash that an append may refresh, as of when this had all its values."""
         Writer.current()  # so that the tasks which this one starts know it as their ancestor
 
     def __getitem__(self, key: str) -> Any:
-        if (value := self._read(key)) is MISSING:
+        if (value := self._read(key, is_by_name=call_site() != self._copied_at)) is MISSING:
             raise KeyError(key)
         return value
 
@@ -51,13 +53,18 @@ class TrackedState(dict[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         with self._lock:
-            super().__setitem__(key, self._tracker.write(key, self.peek(key), value))
+            super().__setitem__(key, self._tracker.prepare(key, self.peek(key), value)())
 
     def update(self, *others: Any, **more: Any) -> None:
+        """If one key is refused, none is set."""
+        delta = others[0] if others else None
         with self._lock:
-            for key, value in dict(*others, **more).items():
-                written = self._tracker.write(key, self.peek(key), value, is_bulk=True)
-                super().__setitem__(key, written)
+            writes = {
+                key: self._tracker.prepare(key, self.peek(key), value, part_of=delta)
+                for key, value in dict(*others, **more).items()
+            }
+            for key, write in writes.items():
+                super().__setitem__(key, write())
 
     def __delitem__(self, key: str) -> None:
         with self._lock:
@@ -69,6 +76,7 @@ class TrackedState(dict[str, Any]):
         return super().__iter__()
 
     def keys(self) -> Any:
+        self._copied_at = call_site()
         self._read_all()
         return super().keys()
 
@@ -140,18 +148,14 @@ class TrackedState(dict[str, Any]):
                 super().__delitem__(key)
             return True
 
-    def _read(self, key: str, *, is_whole: bool = True) -> Any:
+    def _read(self, key: str, *, is_whole: bool = True, is_by_name: bool = True) -> Any:
         with self._lock:
             before = self.peek(key)
-            if (value := self._tracker.read(key, before, is_whole=is_whole)) is not before:
+            value = self._tracker.read(key, before, is_whole=is_whole, is_by_name=is_by_name)
+            if value is not before:
                 super().__setitem__(key, value)
             return value
 
     def _read_all(self) -> None:
         with self._lock:
             self._tracker.read_all()
-
-
-def origin_of(session: Session) -> Origin | None:
-    """None for a Session that was not read from a store of ours."""
-    return session.state.origin if isinstance(session.state, TrackedState) else None

@@ -4,6 +4,7 @@ docs/architecture.md has the rules. The values themselves are in the TrackedStat
 """
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,7 +62,7 @@ class Tracker:
         self._older: dict[str, Seen] = {}
         """The base of each key that was refreshed, until someone reads the new value."""
 
-    def read(self, key: str, live: Any, *, is_whole: bool = True) -> Any:
+    def read(self, key: str, live: Any, *, is_whole: bool, is_by_name: bool) -> Any:
         """Returns the key's value from now on. `is_whole` is false for a look at its presence."""
         writer = Writer.current()
         if key not in self._pending:
@@ -74,25 +75,30 @@ class Tracker:
         if not is_whole and readings.own(writer):
             return live
         if (changed := readings.stranded(writer)) is not MISSING:  # ADK would drop that change
-            live = self.write(key, live, changed)
-        readings.note_read(writer)
+            live = self.prepare(key, live, changed)()
+        readings.note_read(writer, is_by_name=is_by_name)
         return live
 
     def read_all(self) -> None:
         self._copiers.add(writer := Writer.current())
         self._older = {key: seen for key, seen in self._older.items() if key in self._pending}
         for readings in self._keys.values():
-            readings.note_read(writer)
+            readings.note_read(writer, is_by_name=False)
 
-    def write(self, key: str, live: Any, ours: Any, *, is_bulk: bool = False) -> Any:
-        """Returns what the key gets: `ours`, with what parallel writers have changed meanwhile."""
+    def prepare(self, key: str, live: Any, ours: Any, *, part_of: Any = None) -> Callable[[], Any]:
+        """Raises if `ours` clashes. Otherwise gives the step that records the write.
+
+        That returns what the key gets: `ours`, with what parallel writers have changed meanwhile.
+        """
         writer, readings = Writer.current(), self._readings(key, live)
         reading = readings.behind(writer, not_from=self._copiers)
         has_read = bool(reading and reading.has_read)
         kind: WriteKind = "update" if has_read else "assignment"
         # AgentTool gives its child a copy, and puts back what the child set: perhaps an output_key.
-        is_copied_back = is_bulk and writer in self._copiers
-        kind = "uncertain" if is_copied_back else kind
+        is_copied_back = part_of is not None and writer in self._copiers
+        is_output = is_copied_back and adk_writes.forwards_an_assignment(part_of, key)
+        if is_copied_back:
+            kind = "assignment" if is_output else "uncertain"
 
         pending = self._pending.get(key)
         seen = reading.values if reading else [readings.current]
@@ -103,16 +109,19 @@ class Tracker:
             seen = seen if self.policies.of(key) == "add" else [pending.before]
         value, lost = self._combined(key, kind, likeliest_base(seen, ours), readings, ours)
 
-        if not pending:
-            is_read = kind == "assignment" and (self._has_read_all or key in self._read)
-            pending = self._pending[key] = _Pending("update" if is_read else kind, readings.current)
-        pending.has_overwritten |= lost
-        related = filter(writer.is_related_to, readings.running()) if is_copied_back else ()
-        readings.replace(value, [*writer.ancestors, *related])
-        readings.note_accounted_for(ours)
-        readings.note_write(writer, ours, has_read=has_read)
-        readings.offer(writer, ours)
-        return value
+        is_read = kind == "assignment" and (self._has_read_all or key in self._read)
+        first = _Pending("update" if is_read and not is_output else kind, readings.current)
+
+        def record() -> Any:
+            self._pending.setdefault(key, first).has_overwritten |= lost
+            related = filter(writer.is_related_to, readings.running()) if is_copied_back else ()
+            readings.replace(value, [*writer.ancestors, *related])
+            readings.note_accounted_for(ours)
+            readings.note_write(writer, ours, has_read=has_read)
+            readings.offer(writer, ours)
+            return value
+
+        return record
 
     def forget(self, key: str) -> None:
         self._keys.pop(key, None)
@@ -150,7 +159,7 @@ class Tracker:
             value = live
             with contextlib.suppress(StateConflictError):  # the event is stored; theirs is later
                 value, _ = self.policies.between_parallel_writers(
-                    key, "uncertain", plan.live, plan.value, live, may_overlap=False
+                    key, "uncertain", plan.live, plan.value, live, shared=plan.live
                 )
             self._readings(key, live).replace(value)
             return value
@@ -223,5 +232,5 @@ class Tracker:
         if base.was_changed_in_place and base.is_behind(theirs, ours):
             return ours, False
         return self.policies.between_parallel_writers(
-            key, kind, base.at_first, theirs, ours, may_overlap=base.was_changed_in_place
+            key, kind, base.at_first, theirs, ours, shared=base.held
         )

@@ -65,7 +65,7 @@ class Executor:
         self, client: Client, keys: KeySpace, options: Options, key_ids: Sequence[str]
     ) -> None:
         self._client = client
-        self._keys = keys
+        self.keys = keys
         where = client.endpoint
         self.store = (
             where.addresses,
@@ -153,7 +153,7 @@ class Executor:
         """With the wrong partition count we would look in slots that hold no record to object."""
         with failing_as(may_have_landed=False):
             call = ClaimLayout() if claim else CheckLayout()
-            outcome = await self.run(call, self._keys.owner(app), deadline)
+            outcome = await self.run(call, self.keys.owner(app), deadline)
         if outcome.status == "ok":
             self._agreed_apps.add(app)
         else:
@@ -182,7 +182,8 @@ class Executor:
             case "erased", _:
                 raise SessionNotFoundError(
                     "The session that this write was made for has been deleted, or has expired, "
-                    "since the work on it began. Nothing was written."
+                    "since the work on it began. Nothing was written. If this task serves other "
+                    "sessions too, create it with context=contextvars.Context()."
                 )
             case "turn_lost", _:
                 raise turn_lost(owner)

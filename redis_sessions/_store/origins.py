@@ -1,16 +1,20 @@
 """Knows which session a task is working for, so that its writes end when that is erased.
 
 A tool gives the artifact and memory services only ids. Without this, one that is still running
-when its user is erased would store that user's data again.
+when its user is erased would store that user's data again. A write that comes through ADK has its
+Session on the call stack. A task that a turn has started inherits the session in its context.
 """
 
 import asyncio
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from google.adk.sessions import Session
+
+from .._common import call_stack
 from .calls import Key, ScriptCall
 from .executor import Executor
 from .keys import Owner
@@ -45,15 +49,16 @@ class _Work:
 
     origin: Origin
     task: "weakref.ref[asyncio.Task[Any]]"
-    session: "weakref.ref[object] | None"
+    session: Callable[[], object]
     stage: _Stage
 
     @property
     def is_binding(self) -> bool:
-        """ADK does not say when a turn is over, but the Runner then lets go of its Session."""
-        if self.stage == "turn" and self.task() is not asyncio.current_task():
-            return True
-        return self.stage != "read" and self.session is not None and self.session() is not None
+        """On a task that has inherited it. The one that read the session may be ADK's caller."""
+        if self.task() is asyncio.current_task():
+            return False
+        # ADK does not say when a turn is over, but the Runner then lets go of its Session.
+        return self.stage == "turn" or (self.stage == "ending" and self.session() is not None)
 
 
 _works: ContextVar[tuple[_Work, ...]] = ContextVar("redis_sessions_works", default=())
@@ -61,8 +66,7 @@ _works: ContextVar[tuple[_Work, ...]] = ContextVar("redis_sessions_works", defau
 
 def note_read(origin: Origin, session: object) -> None:
     """That binds nothing, until a turn on the session begins."""
-    binding = (work for work in _works.get() if work.is_binding)
-    _works.set((*binding, _new(origin, session, "read")))
+    _works.set((*_under_way(), _new(origin, session, "read")))
 
 
 def note_turn(origin: Origin, session: object, *, may_be_over: bool) -> None:
@@ -80,31 +84,45 @@ def bind_only_to(origin: Origin | None) -> None:
 
 
 def begin_anew() -> None:
-    """What this task does next is new work. The tasks that it has started stay bound."""
-    _works.set(_inherited())
+    """Unless ADK has made this call, any turn that this task was running is over."""
+    _works.set(_under_way())
+
+
+def origin_of(session: Session | None) -> Origin | None:
+    """None for a Session that was not read from a store of ours."""
+    return getattr(session and session.state, "origin", None)
 
 
 async def preconditions(
     executor: Executor, owner: Owner, also: Iterable[Origin] = ()
 ) -> list[Precondition]:
     """For a write to a user's data. Those that its script cannot reach are checked now."""
+    in_use = origin_of(call_stack.session_in_use())
     reachable = []
-    for origin in (*(work.origin for work in _works.get() if work.is_binding), *also):
+    for origin in (*([in_use] if in_use else (work.origin for work in _inherited())), *also):
         if origin.session.ids[:2] == owner.ids[:2]:
             condition = Precondition(Key(origin.session.keys.head), origin.birth)
             if origin.executor.store == executor.store:
                 reachable.append(condition)
             else:
-                await origin.executor.run(CheckOrigin(origins=[condition]), origin.session)
+                target = origin.executor.keys.owner(*owner.ids)
+                await origin.executor.run(CheckOrigin(origins=[condition]), target)
     return reachable
 
 
 def _inherited() -> tuple[_Work, ...]:
-    task = asyncio.current_task()
-    return tuple(work for work in _works.get() if work.is_binding and work.task() is not task)
+    return tuple(work for work in _works.get() if work.is_binding)
+
+
+def _under_way() -> tuple[_Work, ...]:
+    turns = [work for work in _works.get() if work.stage != "read"]
+    in_use = origin_of(call_stack.session_in_use()) if turns else None
+    return tuple(work for work in turns if work.is_binding or work.origin == in_use)
 
 
 def _new(origin: Origin, session: object, stage: _Stage) -> _Work:
     task = asyncio.current_task()
     assert task
-    return _Work(origin, weakref.ref(task), weakref.ref(session) if session else None, stage)
+    return _Work(
+        origin, weakref.ref(task), weakref.ref(session) if session else lambda: None, stage
+    )

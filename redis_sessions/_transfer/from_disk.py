@@ -16,6 +16,7 @@ from google.genai import types
 
 from .._artifacts.parts import TOMBSTONE
 from .._artifacts.store import USER_PREFIX
+from .._backend import Backend
 from .._codec.events import document_of
 from .._codec.values import plain
 from . import left_on_disk
@@ -68,9 +69,9 @@ class Folders:
         self._max_bytes = max_bytes
         self._versions = {tree: left_on_disk.versions_in(tree, app) for tree in trees}
 
-    def note_copied(self) -> None:
+    def note_copied(self, store: Backend) -> None:
         for tree, versions in self._versions.items():
-            left_on_disk.note_copied(tree, versions)
+            left_on_disk.note_copied(tree, versions, store)
 
     async def count_sessions(self) -> int:
         return 0

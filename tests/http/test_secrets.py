@@ -5,7 +5,7 @@ import uuid
 import httpx
 import pytest
 from support.agents import http_server, run_request
-from support.helpers import SESSION
+from support.helpers import SESSION, write
 from support.serving import AGENTS, message, served
 from websockets.asyncio.client import connect
 
@@ -93,3 +93,11 @@ async def test_a_file_and_a_teams_own_route_are_left_alone():
         await client.post(f"{S1}/artifacts", json=file)
         assert (await client.get(f"{S1}/artifacts/a.json")).json() == file["artifact"]
         assert (await client.get("/own")).json() == {"secret:k": 1}
+
+
+async def test_an_integer_that_python_will_not_parse_uncovers_nothing(simple):
+    service, state = simple.service(), {"secret:k": "hunter2", "shown": SHOWN, "big": 10**5000}
+    await write(service, await service.create_session(**KEEPER), state)
+    async with served(service) as client:
+        for path in f"{S1}/events", f"{USER}/sessions?limit=1":
+            check((await client.get(path)).text)

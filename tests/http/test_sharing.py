@@ -3,6 +3,7 @@
 import base64
 import json
 import shlex
+import sys
 
 import pytest
 from google.adk.cli import service_registry
@@ -262,7 +263,8 @@ async def test_files_that_an_earlier_server_left_stop_it_until_they_are_brought_
     await disk.save_artifact(**receipt, artifact=types.Part(text="1 latte"))
 
     async def advice():
-        return shlex.split((await cli_error(server.url, "serve", agents)).partition("once: ")[2])
+        error = await cli_error(server.url, "serve", agents)
+        return shlex.split(error.partition("once: ")[2].replace("$REDIS_URL", server.url))
 
     program, *command = await advice()
     assert program == "redis-sessions"
@@ -280,3 +282,22 @@ async def test_files_that_an_earlier_server_left_stop_it_until_they_are_brought_
     await cli(server.url, "serve", agents)
     await disk.save_artifact(**receipt, artifact=types.Part(text="2 lattes"))
     assert await advice() == [program, *command]
+
+
+async def test_the_command_has_the_options_of_services_py_and_no_password(
+    server, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("uvicorn.run", lambda *_, **__: None)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setitem(sys.modules, "services", None)  # so that it is put back as it was
+    del sys.modules["services"]
+    (tmp_path / "cafe").mkdir()
+    (tmp_path / "services.py").write_text("import redis_sessions as r; r.register(prefix='team')")
+    receipt = {**SESSION, "filename": "receipt", "artifact": types.Part(text="1 latte")}
+    await PerAgentFileArtifactService(agents_root=tmp_path).save_artifact(**receipt)
+
+    await cli(server.url, "migrate", "--from", tmp_path)  # to another prefix, which does not count
+    error = await cli_error(server.url, "serve", tmp_path)
+    assert error.rstrip().endswith('--url "$REDIS_URL?prefix=team"')
+    await cli(f"{server.url}?prefix=team", "migrate", "--from", tmp_path)
+    await cli(server.url, "serve", tmp_path)

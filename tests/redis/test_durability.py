@@ -8,6 +8,7 @@ import pytest
 from google.genai import types
 from support.cli import cli, cli_error, cli_json
 from support.helpers import APP, SESSION, USER, event, eventually, texts, write
+from support.proxy import REPLIES, Proxy
 from support.servers import HOST, wait_until
 from support.serving import served
 from support.shopkeeper import IDS, Shop, frames_of, start, story
@@ -167,6 +168,18 @@ async def test_a_replica_that_stays_away_is_left_out_until_it_is_back(pair, capl
         assert texts((await service.get_session(**SESSION)).events) == ["held up", "alone"]
 
 
+async def test_so_is_one_that_reports_but_receives_nothing(start_server, caplog):
+    primary = start_server()
+    with Proxy(primary.port) as link:
+        start_server(f"replicaof {HOST} {link.port}")
+        wait_until(lambda: primary.admin.info().get("slave0", {}).get("state") == "online")
+        async with RedisSessionService(primary.url) as service:
+            session = await service.create_session(**SESSION)
+            link.stall(REPLIES)
+            await service.append_event(session, event("held up"))
+    assert "has been away" in caplog.text
+
+
 async def test_replicas_without_wait_cost_a_warning_and_no_write(pair, caplog):
     primary, _ = pair
     primary.admin.execute_command("ACL", "SETUSER", "default", "-wait")
@@ -229,7 +242,9 @@ async def test_serve_says_what_would_survive_a_crash(
     assert [warns in each for each in warnings] == [True] * bool(warns)
 
 
-async def test_serve_counts_a_replica_and_starts_without_redis(pair, tmp_path, monkeypatch):
+async def test_serve_counts_a_replica_and_starts_without_redis(
+    pair, start_server, tmp_path, monkeypatch
+):
     monkeypatch.setattr("uvicorn.run", lambda *_, **__: None)
 
     async def said(query=""):
@@ -237,5 +252,9 @@ async def test_serve_counts_a_replica_and_starts_without_redis(pair, tmp_path, m
 
     assert "all acknowledged writes survive on its replica" in await said()
     assert "all but the last writes" in await said("?wait_replicas=0")
+    assert "Point the URL at the primary" in (await cli(pair[1].url, "serve", tmp_path)).stderr
+    bare = start_server()
+    shown = await cli(pair[0].url, "serve", tmp_path, "--artifact-service-uri", bare.url)
+    assert f"Warning: At {HOST}:{bare.port}: Redis has no append-only file" in shown.stderr
     pair[0].kill()
     assert "What would survive a crash is unknown" in await said()

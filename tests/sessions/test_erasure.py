@@ -1,13 +1,16 @@
 """Work that began before an erasure writes nothing after it. Work that begins later does."""
 
 import asyncio
+import contextlib
 import contextvars
 
 import pytest
 from google.adk.agents import BaseAgent, LlmAgent, SequentialAgent
+from google.adk.apps import App
 from google.adk.errors.session_not_found_error import SessionNotFoundError
 from google.adk.events import Event
 from google.adk.memory.memory_entry import MemoryEntry
+from google.adk.plugins import BasePlugin
 from google.adk.runners import Runner
 from google.genai import types
 from support.agents import Replies, call, say
@@ -99,6 +102,83 @@ async def test_nor_does_what_follows_the_last_reply(simple, root):
     await say(runner_for(agent, service), "zanzibar")
     assert refusals == [SessionNotFoundError] * 8
     assert simple.mentions("zanzibar") == []
+
+
+@pytest.mark.parametrize("hook", ["on_user_message", "before_run", "on_event", "after_run"])
+async def test_nor_does_a_plugin(simple, hook):
+    service, refused = simple.service(), []
+    artifacts = RedisArtifactService(service)
+
+    async def callback(**_):
+        await asyncio.create_task(erase(simple.service(), "user"), context=contextvars.Context())
+        for write in [
+            lambda: service.create_session(**USER, state={"user:k": "zanzibar"}),
+            lambda: artifacts.save_artifact(**SESSION, filename="upload", artifact=WORDS),
+        ]:
+            with pytest.raises(SessionNotFoundError) as error:
+                await write()
+            refused.append(error)
+
+    setattr(plugin := BasePlugin("late"), f"{hook}_callback", callback)
+    app = App(name="cafe", root_agent=LlmAgent(name="a", model=Replies()), plugins=[plugin])
+    await service.create_session(**SESSION)
+    with contextlib.suppress(SessionNotFoundError):
+        await say(Runner(app=app, session_service=service), "hi")
+    assert len(refused) >= 2 and simple.mentions("zanzibar") == []
+
+
+async def test_nor_does_a_plain_thread_that_has_the_tools_context(simple):
+    service = simple.service()
+
+    async def tool(tool_context):
+        await asyncio.create_task(erase(simple.service(), "user"))
+        saving = tool_context.save_artifact("note.txt", WORDS)
+        await asyncio.get_running_loop().run_in_executor(None, asyncio.run, saving)
+
+    agent = LlmAgent(name="a", model=Replies(replies=[call(tool)]), tools=[tool])
+    await service.create_session(**SESSION)
+    with pytest.raises(SessionNotFoundError):
+        await say(runner_for(agent, service), "hi")
+    assert simple.mentions("zanzibar") == []
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+async def test_a_worker_that_one_turn_started_serves_the_users_other_sessions(simple, elsewhere):
+    service, jobs, workers = simple.service(), asyncio.Queue(), []
+    beside = elsewhere and simple.service(prefix=f"{simple.prefix}:other")
+
+    async def work():
+        context = await jobs.get()
+        await context.save_artifact("user:a", WORDS)
+        ids = {**USER, "session_id": context.session.id}
+        await runner.artifact_service.save_artifact(**ids, filename="b", artifact=WORDS)
+
+    async def report(tool_context):
+        if workers:
+            jobs.put_nowait(tool_context)
+            return await workers[0]
+        workers.append(asyncio.create_task(work()))
+
+    model = Replies(replies=[call(report), "started", call(report)])
+    runner = runner_for(LlmAgent(name="a", model=model, tools=[report]), service, beside)
+    for name in "s1", "s2":
+        await service.create_session(**USER, session_id=name)
+        await say(runner, "hi", name)
+        await service.delete_session(**SESSION)
+    names = await runner.artifact_service.list_artifact_keys(**USER, session_id="s2")
+    assert sorted(names) == ["b", "user:a"]
+
+
+async def test_a_caller_that_left_its_turn_early_is_free_to_write(simple):
+    service = simple.service()
+    runner = runner_for(LlmAgent(name="a", model=Replies()), service)
+    await service.create_session(**SESSION)
+    turn = runner.run_async(**IDS, new_message=types.UserContent("hi"))
+    async with contextlib.aclosing(turn):
+        await anext(turn)
+        await asyncio.create_task(erase(simple.service(), "session"))
+        await service.update_state(**USER, delta={"user:k": 1})
+    assert await service.get_user_state(**USER) == {"k": 1}
 
 
 async def test_nor_does_a_turn_whose_own_tool_erases_its_user(simple):

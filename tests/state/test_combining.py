@@ -39,7 +39,7 @@ from redis_sessions._state.merge import MISSING
     ],
 )
 def test_changes_to_different_things_are_both_kept(base, theirs, ours, both):
-    assert repr(combine(base, theirs, ours)) == repr(both)
+    assert repr(combine(base, theirs, ours, base)) == repr(both)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_changes_to_different_things_are_both_kept(base, theirs, ours, both):
 def test_changes_to_the_same_thing_clash(base, theirs, ours):
     for sides in (theirs, ours), (ours, theirs):
         with pytest.raises(ClashError):
-            combine(base, *sides)
+            combine(base, *sides, base)
 
 
 @given(st.data(), st.integers(0, 6), *[st.lists(st.integers(10, 12), max_size=3)] * 2)
@@ -79,4 +79,4 @@ def test_a_list_gets_each_addition_and_each_removal_once(data, length, they_add,
         for who, added in (("they", they_add), ("we", we_add))
     )
     kept = [n for n in base if removers[n] is None]
-    assert Counter(combine(base, theirs, ours)) == Counter(kept + they_add + we_add)
+    assert Counter(combine(base, theirs, ours, base)) == Counter(kept + they_add + we_add)

@@ -1,48 +1,26 @@
-"""Tool calls and branches that share one Session, under a plain Runner."""
+"""Tool calls that share one Session, under a plain Runner."""
 
 import asyncio
 import copy
 import threading
 
 import pytest
-from google.adk.agents import BaseAgent, LlmAgent, ParallelAgent, RunConfig, SequentialAgent
+from google.adk.agents import BaseAgent, ParallelAgent, RunConfig, SequentialAgent
 from google.adk.agents.run_config import ToolThreadPoolConfig
+from google.adk.auth import AuthCredential
 from google.adk.events import Event, EventActions
 from google.adk.runners import Runner
 from google.adk.sessions import State
-from google.adk.tools import AgentTool
-from google.adk.workflow import START, JoinNode, Workflow
-from google.genai import types
 from pydantic import BaseModel
-from support.agents import Replies, call, say
-from support.helpers import APP, SESSION, USER, take, write
+from support.agents import say
+from support.helpers import APP, SESSION, USER, take
+from support.parallel import calling, outcome
 
 from redis_sessions import StateConflictError
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 ITEMS = ["latte", "bagel", "latte"]
 RECORDS_NESTED_WRITES = hasattr(State, "_record_nested_writes")  # google-adk 2.8 does not
-
-
-def calling(*steps, name="a", **fields):
-    """Each step is a list of parallel calls, each a tool and its arguments."""
-    replies = [[call(tool, **args) for tool, args in step] for step in steps]
-    tools = list({tool: None for step in steps for tool, _ in step})
-    return LlmAgent(name=name, model=Replies(replies=replies), tools=tools, **fields)
-
-
-async def outcome(store, agent, state=None, run_config=None, **options):
-    """The stored state, which the events that the caller got must add up to."""
-    service = store.service(**options)
-    await service.create_session(**SESSION, state=state)
-    root = {"node" if isinstance(agent, Workflow) else "agent": agent}
-    await say(Runner(**APP, **root, session_service=service), "go", run_config=run_config)
-    session = await store.service().get_session(**SESSION)
-    replayed = dict(state or {})
-    for each in session.events:
-        replayed |= each.actions.state_delta
-    assert replayed == session.state
-    return session.state
 
 
 @pytest.mark.parametrize("key", ["cart", "user:cart", "app:cart"])
@@ -321,103 +299,81 @@ async def test_steps_that_follow_each_other_never_clash(simple, caplog):
     assert "overwritten" not in caplog.text
 
 
-@pytest.mark.parametrize("kind", ["tools", "deltas", "nodes"])
-async def test_branches_keep_each_others_changes(backend, kind):
+async def test_logging_the_whole_state_hides_no_earlier_read(simple):
     all_have_read = asyncio.Barrier(3)
 
-    async def changed(state, item):
-        cart, count = state.get("user:cart", []), state.get("n", 0)
+    async def spend(tool_context):
+        spent, cart = tool_context.state["n"], list(tool_context.state["cart"])
         await all_have_read.wait()
-        return {"user:cart": [*cart, item], "n": count + 1}
+        tool_context.state.to_dict()
+        tool_context.state.update({"n": spent + 1, "cart": [*cart, "tea"]})
+
+    agent, start = calling([(spend, {})] * 3), {"n": 0, "cart": []}
+    assert await outcome(simple, agent, start, conflicts={"n": "add"}) == {
+        "n": 3,
+        "cart": ["tea"] * 3,
+    }
+
+
+async def test_nor_does_it_hide_a_later_one(simple):
+    all_have_read = asyncio.Barrier(3)
+
+    async def spend(tool_context):
+        assert tool_context.state["n"] < 10 and tool_context.state.to_dict()
+        await all_have_read.wait()
+        tool_context.state["n"] += 1
+
+    assert await outcome(simple, calling([(spend, {})] * 3), {"n": 0}) == {"n": 3}
+
+
+async def test_a_total_beside_a_list_that_is_changed_in_place_is_refused(simple):
+    all_have_read = asyncio.Barrier(2)
 
     async def add(item: str, tool_context):
-        tool_context.state.update(await changed(tool_context.state, item))
+        cart = dict(tool_context.state["cart"])
+        await all_have_read.wait()
+        cart["items"].append(item)
+        tool_context.state["cart"] = cart | {"total": cart["total"] + 5}
 
-    class Custom(BaseAgent):
-        async def _run_async_impl(self, ctx):
-            for _ in range(2):
-                delta = await changed(ctx.session.state, self.name[0])
-                actions = EventActions(state_delta=delta)
-                yield Event(author=self.name, branch=ctx.branch, actions=actions)
-
-    def node(name):
-        async def function(ctx):
-            for _ in range(2):
-                await add(name[0], ctx)
-
-        function.__name__ = name
-        return function
-
-    def branch(name):
-        step = [(add, {"item": name[0]})]
-        return Custom(name=name) if kind == "deltas" else calling(step, step, name=name)
-
-    names = ["a1", "a2", "b"]
-    root = ParallelAgent(name="all", sub_agents=[*map(branch, names)])
-    if kind == "nodes":
-        root = Workflow(name="all", edges=[(START, tuple(map(node, names)), JoinNode(name="j"))])
-    state = await outcome(backend, root, conflicts={"n": "add"})
-    assert (sorted(state["user:cart"]), state["n"]) == (list("aaaabb"), 6)
+    agent = calling([(add, {"item": item}) for item in "ab"])
+    with pytest.raises(StateConflictError, match="adds up no number"):
+        await outcome(simple, agent, {"cart": {"items": [], "total": 0}})
 
 
-async def test_a_branchs_late_event_does_not_undo_another_sessions_change(simple, wire):
-    service, both_have_read, both_have_set = simple.service(), *map(asyncio.Barrier, (2, 2))
-
-    async def rival():
-        session = await service.create_session(**USER)
-        await write(service, session, {"user:cart": [*session.state.get("user:cart", []), "r"]})
+async def test_a_refused_update_sets_none_of_its_keys(simple):
+    both_have_read = asyncio.Barrier(2)
 
     async def add(item: str, tool_context):
-        cart = tool_context.state.get("user:cart", [])
+        state = tool_context.state
+        count = state["n"]
         await both_have_read.wait()
-        tool_context.state["user:cart"] = [*cart, item]
-        if await both_have_set.wait():
-            wire.after("append", rival)
+        try:
+            state.update({"cart": [*state["cart"], item], "n": count + 1})
+        except StateConflictError:
+            state.update({"cart": [*state["cart"], item], "n": state["n"] + 1})
 
-    branches = [calling([(add, {"item": name})], name=name) for name in "ab"]
-    state = await outcome(simple, ParallelAgent(name="all", sub_agents=branches))
-    assert sorted(state["user:cart"]) == ["a", "b", "r"]
+    agent = calling([(add, {"item": item}) for item in "ab"])
+    state = await outcome(simple, agent, {"cart": [], "n": 0})
+    assert (sorted(state["cart"]), state["n"]) == (["a", "b"], 2)
 
 
-async def test_tasks_that_append_through_one_session(service):
-    session, all_have_read = await service.create_session(**SESSION), asyncio.Barrier(3)
+async def test_calls_that_each_make_a_token_or_a_client_are_not_refused(simple, caplog):
+    all_have_read = asyncio.Barrier(2)
 
-    async def add(item):
-        cart = session.state.get("cart", [])
+    async def connect(name: str, tool_context):
+        made = {
+            "temp:token": name,
+            "temp:client": object(),
+            "temp:login": {"token": name},
+            "login": AuthCredential(auth_type="apiKey", api_key=name),
+        }
+        assert not any(map(tool_context.state.get, made))
         await all_have_read.wait()
-        return await write(service, session, {"cart": [*cart, item]})
+        tool_context.state.update(made)
 
-    for appended in await asyncio.gather(*map(add, ITEMS)):
-        await service.append_event(session, appended)
-    stored = await service.get_session(**SESSION)
-    assert stored.state == session.state and len(stored.events) == 3
-    assert sorted(stored.state["cart"]) == sorted(ITEMS)
-
-
-def asking_thrice(child, **fields):
-    calls = [types.Part.from_function_call(name="child", args={"request": n}) for n in "abc"]
-    return LlmAgent(name="a", model=Replies(replies=[calls]), tools=[AgentTool(child)], **fields)
-
-
-async def test_three_calls_to_an_agent_tool_with_an_output_key(simple):
-    all_are_here = asyncio.Barrier(3)
-
-    async def wait(callback_context, llm_request):
-        await all_are_here.wait()
-
-    model = Replies(replies=["x", "y", "z"])
-    child = LlmAgent(name="child", model=model, output_key="answer", before_model_callback=wait)
-    state = await outcome(simple, asking_thrice(child, instruction="{answer?}"), {"answer": "old"})
-    assert state["answer"] in "xyz"
-
-
-async def test_the_children_of_agent_tools_keep_each_others_items(simple):
-    all_have_read = asyncio.Barrier(3)
-
-    async def add(callback_context):
-        cart = callback_context.state.get("cart", [])
-        await all_have_read.wait()
-        callback_context.state["cart"] = [*cart, callback_context.user_content.parts[0].text]
-
-    child = LlmAgent(name="child", model=Replies(), before_agent_callback=add)
-    assert sorted((await outcome(simple, asking_thrice(child)))["cart"]) == ["a", "b", "c"]
+    service = simple.service()
+    await service.create_session(**SESSION)
+    agent = calling([(connect, {"name": name}) for name in "ab"])
+    await say(Runner(**APP, agent=agent, session_service=service), "go")
+    assert (await service.get_session(**SESSION)).state["login"]["apiKey"] in "ab"
+    assert "no JSON form" not in caplog.text

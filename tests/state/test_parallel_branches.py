@@ -1,0 +1,173 @@
+"""Branches, nodes and AgentTools that share one Session, under a plain Runner."""
+
+import asyncio
+import json
+
+import pytest
+from google.adk.agents import BaseAgent, LlmAgent, ParallelAgent
+from google.adk.events import Event, EventActions
+from google.adk.tools import AgentTool
+from google.adk.workflow import START, JoinNode, Workflow
+from google.genai import types
+from pydantic import BaseModel
+from support.agents import Replies
+from support.helpers import SESSION, USER, write
+from support.parallel import calling, outcome
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+ITEMS = ["latte", "bagel", "latte"]
+
+
+@pytest.mark.parametrize("kind", ["tools", "deltas", "nodes"])
+async def test_branches_keep_each_others_changes(backend, kind):
+    all_have_read = asyncio.Barrier(3)
+
+    async def changed(state, item):
+        cart, count = state.get("user:cart", []), state.get("n", 0)
+        await all_have_read.wait()
+        return {"user:cart": [*cart, item], "n": count + 1}
+
+    async def add(item: str, tool_context):
+        tool_context.state.update(await changed(tool_context.state, item))
+
+    class Custom(BaseAgent):
+        async def _run_async_impl(self, ctx):
+            for _ in range(2):
+                delta = await changed(ctx.session.state, self.name[0])
+                actions = EventActions(state_delta=delta)
+                yield Event(author=self.name, branch=ctx.branch, actions=actions)
+
+    def node(name):
+        async def function(ctx):
+            for _ in range(2):
+                await add(name[0], ctx)
+
+        function.__name__ = name
+        return function
+
+    def branch(name):
+        step = [(add, {"item": name[0]})]
+        return Custom(name=name) if kind == "deltas" else calling(step, step, name=name)
+
+    names = ["a1", "a2", "b"]
+    root = ParallelAgent(name="all", sub_agents=[*map(branch, names)])
+    if kind == "nodes":
+        root = Workflow(name="all", edges=[(START, tuple(map(node, names)), JoinNode(name="j"))])
+    state = await outcome(backend, root, conflicts={"n": "add"})
+    assert (sorted(state["user:cart"]), state["n"]) == (list("aaaabb"), 6)
+
+
+async def test_a_branchs_late_event_does_not_undo_another_sessions_change(simple, wire):
+    service, both_have_read, both_have_set = simple.service(), *map(asyncio.Barrier, (2, 2))
+
+    async def rival():
+        session = await service.create_session(**USER)
+        await write(service, session, {"user:cart": [*session.state.get("user:cart", []), "r"]})
+
+    async def add(item: str, tool_context):
+        cart = tool_context.state.get("user:cart", [])
+        await both_have_read.wait()
+        tool_context.state["user:cart"] = [*cart, item]
+        if await both_have_set.wait():
+            wire.after("append", rival)
+
+    branches = [calling([(add, {"item": name})], name=name) for name in "ab"]
+    state = await outcome(simple, ParallelAgent(name="all", sub_agents=branches))
+    assert sorted(state["user:cart"]) == ["a", "b", "r"]
+
+
+async def test_tasks_that_append_through_one_session(service):
+    session, all_have_read = await service.create_session(**SESSION), asyncio.Barrier(3)
+
+    async def add(item):
+        cart = session.state.get("cart", [])
+        await all_have_read.wait()
+        return await write(service, session, {"cart": [*cart, item]})
+
+    for appended in await asyncio.gather(*map(add, ITEMS)):
+        await service.append_event(session, appended)
+    stored = await service.get_session(**SESSION)
+    assert stored.state == session.state and len(stored.events) == 3
+    assert sorted(stored.state["cart"]) == sorted(ITEMS)
+
+
+def asking_thrice(child, **fields):
+    calls = [types.Part.from_function_call(name="child", args={"request": n}) for n in "abc"]
+    return LlmAgent(name="a", model=Replies(replies=[calls]), tools=[AgentTool(child)], **fields)
+
+
+async def test_three_calls_to_an_agent_tool_with_an_output_key(simple):
+    all_are_here = asyncio.Barrier(3)
+
+    async def wait(callback_context, llm_request):
+        await all_are_here.wait()
+
+    model = Replies(replies=["x", "y", "z"])
+    child = LlmAgent(name="child", model=model, output_key="answer", before_model_callback=wait)
+    state = await outcome(simple, asking_thrice(child, instruction="{answer?}"), {"answer": "old"})
+    assert state["answer"] in "xyz"
+
+
+async def test_the_children_of_agent_tools_keep_each_others_items(simple):
+    all_have_read = asyncio.Barrier(3)
+
+    async def add(callback_context):
+        cart = callback_context.state.get("cart", [])
+        await all_have_read.wait()
+        callback_context.state["cart"] = [*cart, callback_context.user_content.parts[0].text]
+
+    child = LlmAgent(name="child", model=Replies(), before_agent_callback=add)
+    assert sorted((await outcome(simple, asking_thrice(child)))["cart"]) == ["a", "b", "c"]
+
+
+class Plan(BaseModel):
+    steps: list[str]
+
+
+@pytest.mark.parametrize(
+    ("schema", "outputs"),
+    [(Plan, [{"steps": [name, "serve"]} for name in "xyz"]), (int, [1, 2, 3])],
+)
+async def test_structured_outputs_of_an_agent_tool_are_not_mixed(simple, schema, outputs):
+    all_are_here = asyncio.Barrier(3)
+
+    async def wait(callback_context, llm_request):
+        await all_are_here.wait()
+
+    child = LlmAgent(
+        name="child",
+        model=Replies(replies=[*map(json.dumps, outputs)]),
+        output_key="answer",
+        output_schema=schema,
+        before_model_callback=wait,
+    )
+    assert (await outcome(simple, asking_thrice(child)))["answer"] in outputs
+
+
+@pytest.mark.parametrize("kind", ["nodes", "agents"])
+async def test_a_value_that_is_also_the_output_is_no_output_key(simple, kind):
+    all_have_read = asyncio.Barrier(3)
+
+    async def with_item(state, item):
+        cart = [*state["cart"], item]
+        await all_have_read.wait()
+        return cart
+
+    def node(name):
+        async def function(ctx):
+            cart = await with_item(ctx.state, name)
+            return Event(output=cart, state={"cart": cart})
+
+        function.__name__ = name
+        return function
+
+    class Custom(BaseAgent):
+        async def _run_async_impl(self, ctx):
+            cart = await with_item(ctx.session.state, self.name)
+            reply = types.ModelContent(json.dumps(cart))
+            yield Event(author=self.name, branch=ctx.branch, content=reply, state={"cart": cart})
+
+    root = ParallelAgent(name="all", sub_agents=[Custom(name=name) for name in "abc"])
+    if kind == "nodes":
+        root = Workflow(name="all", edges=[(START, tuple(map(node, "abc")), JoinNode(name="j"))])
+    assert sorted((await outcome(simple, root, {"cart": []}))["cart"]) == ["a", "b", "c"]
