@@ -197,7 +197,9 @@ class Client:
             pooled = await node.take_idle()
             connection = pooled or await self._open(node, address, request)
             silence = request.deadline.silence(is_first=bool(pooled) and not request.attempt)
-            reply = await self._use(node, self._primary(address), connection, request, silence)
+            primary = self._primary(address)
+            primary.expect(self.topology.replicas.get(address, 0))
+            reply = await self._use(node, primary, connection, request, silence)
         finally:
             node.permits.release()
         self._reached = True

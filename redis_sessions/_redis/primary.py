@@ -68,6 +68,7 @@ class Primary:
         self._history = ""
         self._short_since: float | None = None
         self._left_out = 0
+        self._expected = 0
         self._owed: dict[str, tuple[int, float]] = {}
         """For each replica, an offset that it has yet to reach, and when the primary was there."""
 
@@ -88,6 +89,12 @@ class Primary:
         if self._follows_replicas and "role" in info:
             self._count_replicas(info)
 
+    def expect(self, replicas: int) -> None:
+        """Sentinel's or the cluster's count. A primary that wakes after a failover shows none."""
+        self._expected = replicas
+        if self._follows_replicas and self._history:
+            self.replicas = max(self.replicas, replicas - self._left_out)
+
     def give_up_waiting(self, refusal: Exception) -> None:
         self._follows_replicas, self.replicas = False, 0
         logger.warning(
@@ -102,6 +109,7 @@ class Primary:
         if (history := info.get("master_replid", "")) != self._history:
             self._history, self.replicas, self._left_out = history, 0, 0
             self._owed = {}
+            self.expect(self._expected)
         now = time.monotonic()
         lags = self._lags(info, now)
         in_sync = sum(lag <= _MOST_LAG_SECONDS for lag in lags)

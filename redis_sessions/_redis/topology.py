@@ -28,6 +28,8 @@ class Topology:
     def __init__(self, endpoint: Endpoint, silence: float) -> None:
         self._endpoint = endpoint
         self._silence = silence
+        self.replicas: dict[Address, int] = {}
+        """How many healthy ones each primary has, by the word of whoever named it."""
 
     def trusted_primary(self, slot: int) -> Address | None:
         """None if someone must be asked first."""
@@ -114,16 +116,17 @@ class _Discovered(Topology):
         self._note_failure()
         return failure
 
-    async def _ask(self, endpoint: Endpoint, informant: Address, command: Command) -> Any:
+    async def _ask(self, endpoint: Endpoint, informant: Address, *commands: Command) -> list[Any]:
+        """Only the first command must succeed."""
         async with asyncio.timeout(self._silence):
             connection = await transport.current().connect(endpoint, informant)
         try:
-            (reply,) = await connection.exchange([command], self._silence)
+            replies = await connection.exchange(commands, self._silence)
         finally:
             await connection.close()
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
+        if isinstance(replies[0], Exception):
+            raise replies[0]
+        return replies
 
     async def _learn_from(self, informant: Address) -> None:
         raise NotImplementedError
@@ -152,13 +155,26 @@ class _Sentinel(_Discovered):
 
     async def _learn_from(self, informant: Address) -> None:
         name = self._endpoint.primary_name
-        question = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", name)
-        found = await self._ask(self._endpoint.of_sentinels(), informant, question)
+        questions = [("SENTINEL", each, name) for each in ("GET-MASTER-ADDR-BY-NAME", "REPLICAS")]
+        found, replicas = await self._ask(self._endpoint.of_sentinels(), informant, *questions)
         if not found:
             raise UnknownPrimaryError(f"Sentinel knows no primary named {name!r}")
         self._primary = (found[0].decode(), int(found[1]))
+        self.replicas = {self._primary: _count_healthy(replicas, self._primary)}
         self._trusted_until = time.monotonic() + _SENTINEL_TRUST_SECONDS
         self._informants = list(dict.fromkeys([informant, *self._informants]))
+
+
+def _count_healthy(replicas: Any, primary: Address) -> int:
+    """During a failover, Sentinel still lists the new primary among the replicas."""
+    listed = () if isinstance(replicas, Exception) else replicas
+    fields = (r if isinstance(r, dict) else dict(zip(r[::2], r[1::2], strict=True)) for r in listed)
+    return sum(
+        each.get(b"master-link-status") == b"ok"
+        and b"s_down" not in each[b"flags"]
+        and (each[b"ip"].decode(), int(each[b"port"])) != primary
+        for each in fields
+    )
 
 
 class _Cluster(_Discovered):
@@ -179,7 +195,7 @@ class _Cluster(_Discovered):
         return ranges[bisect.bisect_right(ranges, slot, key=lambda found: found[0]) - 1][1]
 
     async def _learn_from(self, informant: Address) -> None:
-        found = await self._ask(self._endpoint, informant, ("CLUSTER", "SLOTS"))
+        (found,) = await self._ask(self._endpoint, informant, ("CLUSTER", "SLOTS"))
         if not found:
             raise ConnectionError("The cluster has no slots assigned")
         nodes = {
@@ -187,6 +203,7 @@ class _Cluster(_Discovered):
             for first, _, *servers in found
         }
         self._ranges = tuple(sorted((first, servers[0]) for first, servers in nodes.items()))
+        self.replicas = {servers[0]: len(servers) - 1 for servers in nodes.values()}
         # The next question goes to another node, in case this one's view is behind.
         known = [*self._informants, *(node for servers in nodes.values() for node in servers)]
         self._informants = [

@@ -16,7 +16,7 @@ from .._codec.events import with_delta
 from .._codec.values import pack
 from .._common.errors import not_found
 from .._common.locks import KeyedLocks
-from .._state import first_offers, refresh
+from .._state import adk_writes, first_offers, refresh
 from .._state.merge import MISSING
 from .._state.operations import State
 from .._state.records import Cause, Stored
@@ -130,8 +130,7 @@ class Appender:
     def _note_turn(self, owner: Owner, session: Session, last: Event, *, has_failed: bool) -> None:
         if last.invocation_id and (marker := Marker.found_on(session)):
             origin = origins.Origin(self._backend.executor, owner, birth_of(marker.epoch))
-            is_message = last.author == "user" and last.content is not None
-            may_be_over = has_failed or (not is_message and last.is_final_response())
+            may_be_over = has_failed or adk_writes.may_end_a_turn(last)
             origins.note_turn(origin, session, may_be_over=may_be_over)
 
     def _update_marker(self, session: Session, progress: _Progress) -> None:

@@ -7,6 +7,7 @@ from google.adk.agents import BaseAgent
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.auth import AuthCredential
 from google.adk.events import Event
+from google.genai import types
 
 from .._common.call_stack import held_by_adk
 from .records import TEMP_PREFIX
@@ -51,10 +52,10 @@ def _is_of_custom_agent(event: Event) -> bool:
 
 def _is_reply(event: Event, value: Any) -> bool:
     """ADK does not mark an `output_key`, so it is known by its value."""
-    if event.output is not None and value is event.output and event.get_function_responses():
+    if event.output is not None and value is event.output and count_results(event):
         return True  # a task's result
-    parts = event.content.parts if event.content and event.author != "user" else None
-    texts = [part.text for part in parts or () if part.text is not None and not part.thought]
+    parts = _parts(event) if event.author != "user" else []
+    texts = [part.text for part in parts if isinstance(part.text, str) and not part.thought]
     if not texts:
         return False
     reply = "".join(texts)
@@ -66,6 +67,23 @@ def _is_reply(event: Event, value: Any) -> bool:
         return False
     # An output_schema adds defaults and converts fields.
     return type(parsed) is type(value) and (isinstance(value, dict | list) or parsed == value)
+
+
+def count_results(event: Event) -> int:
+    return sum(bool(part.function_response) for part in _parts(event))
+
+
+def may_end_a_turn(event: Event) -> bool:
+    if event.author == "user" and event.content is not None:
+        return False
+    waits = event.actions.skip_summarization or event.long_running_tool_ids
+    return bool(waits) or not any(p.function_call or p.function_response for p in _parts(event))
+
+
+def _parts(event: Event) -> list[types.Part]:
+    """ADK's own methods fail on content that was assigned past pydantic's checks. We store it."""
+    parts = getattr(event.content, "parts", None)
+    return [each for each in parts if isinstance(each, types.Part)] if type(parts) is list else []
 
 
 def is_from_request(event: Event) -> bool:

@@ -133,7 +133,7 @@ class Tracker:
         plan = Plan(ours, self._kind_of(event, key), self._older.get(key), live=live)
         if is_settled or not readings:
             return plan
-        pending, responses = self._pending.get(key), len(event.get_function_responses())
+        pending, responses = self._pending.get(key), adk_writes.count_results(event)
         # With nothing pending, a parallel writer's event has already stored this one's change.
         offered = plan._replace(
             kind=pending.kind if pending else "uncertain",

@@ -155,6 +155,33 @@ async def test_a_turn_that_no_replica_confirms_is_given_back(start_server):
         pass
 
 
+@pytest.mark.parametrize("kind", ["sentinel", "cluster"])
+async def test_a_new_process_does_not_trust_a_primary_that_its_replica_has_just_left(kind):
+    """So it is for a primary that hung, and wakes after its replica was promoted."""
+    with Sentinels() if kind == "sentinel" else Cluster(replicas=True) as group:
+        async with RedisSessionService(group.url) as earlier:
+            await earlier.create_session(**SESSION)
+        primaries = group.primaries()
+        if kind == "sentinel":
+            group.nodes[1].admin.replicaof("NO", "ONE")
+        else:  # a replica is listed once the others have heard that it has received something
+            for each in primaries:
+                each.admin.execute_command("FLUSHDB")
+            await eventually(lambda: all(len(each) == 4 for each in slots_seen_by(group)))
+        for each in primaries:
+            cut_off_replicas(each)
+        await eventually(
+            lambda: not any(each.admin.info()["connected_slaves"] for each in primaries)
+        )
+        async with RedisSessionService(group.url, call_timeout=1) as service:
+            with pytest.raises(StoreUnavailableError, match="fewer than 1 replicas"):
+                await service.create_session(**USER)
+
+
+def slots_seen_by(cluster):
+    return (each for node in cluster.nodes for each in cluster.command(node, "SLOTS"))
+
+
 async def test_a_demoted_primary_is_not_read():
     with Sentinels() as sentinels:
         async with Backend.on(sentinels) as backend:

@@ -72,7 +72,7 @@ def check_demo(*args):
     assert "I remember: no nuts." in shown.stdout
     assert "opens receipt.txt\n      -> 1 x oat latte, 1 x espresso" in shown.stdout
     assert 'On an earlier visit you said: "An oat latte, please."' in shown.stdout
-    assert "(merge): dairy, nuts, sesame" in shown.stdout
+    assert "(no policy): dairy, nuts, sesame" in shown.stdout
     assert "(add): 2 -> 4" in shown.stdout
     last_step = shown.stdout.partition("\n5. ")[2]
     assert "Coming up. Your order: espresso." in last_step.partition("takes the run over")[2]

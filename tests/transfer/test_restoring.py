@@ -107,6 +107,9 @@ AWKWARD = {
     "a number for text": [assigned(event(delta={"k": 1}), {"error_code": 429, "author": LONG})],
     "bytes for text": [assigned(event(delta={"k": 1}), {"id": [b"\xff"], "author": b"\xff"})],
     "text for bytes": [in_parts(assigned(types.Part(), {"thought_signature": "AP8="}))],
+    "a number for content": [
+        assigned(event(delta={"k": 1}, invocation_id="i"), {"author": "a", "content": 1.0})
+    ],
     "a new field": [NewerEvent(author="user", novelty="text")],
     "a new nested field": [in_parts(NewerPart(text="hi", novelty="text"))],
     "new bytes": [assigned(NewerEvent(author="user"), {"content": Novelty()})],
