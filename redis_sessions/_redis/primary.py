@@ -69,6 +69,7 @@ class Primary:
         self._short_since: float | None = None
         self._left_out = 0
         self._expected = 0
+        self._may_gain_a_replica = False
         self._owed: dict[str, tuple[int, float]] = {}
         """For each replica, an offset that it has yet to reach, and when the primary was there."""
 
@@ -78,7 +79,7 @@ class Primary:
 
     def questions(self) -> Sequence[Command]:
         """None while the last answers are fresh."""
-        if time.monotonic() - self._asked < _FRESH_SECONDS:
+        if time.monotonic() - self._asked < _FRESH_SECONDS and not self._may_gain_a_replica:
             return ()
         self._asked = time.monotonic()
         return QUESTIONS
@@ -88,6 +89,9 @@ class Primary:
         self.evicting_policy = evicting_policy(info)
         if self._follows_replicas and "role" in info:
             self._count_replicas(info)
+            # Only a server that has had a replica, or been one, keeps a backlog.
+            is_alone = not self.replicas and info.get("repl_backlog_active") == "1"
+            self._may_gain_a_replica = is_alone or self._left_out > 0
 
     def expect(self, replicas: int) -> None:
         """Sentinel's or the cluster's count. A primary that wakes after a failover shows none."""
@@ -96,7 +100,7 @@ class Primary:
             self.replicas = max(self.replicas, replicas - self._left_out)
 
     def give_up_waiting(self, refusal: Exception) -> None:
-        self._follows_replicas, self.replicas = False, 0
+        self._follows_replicas, self._may_gain_a_replica, self.replicas = False, False, 0
         logger.warning(
             "Redis at %s has replicas but refuses WAIT (%s), so a failover can lose its last "
             "writes. Allow the command if you can.",

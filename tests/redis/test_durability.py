@@ -143,6 +143,22 @@ async def test_a_replica_that_joins_later_is_waited_for(start_server):
         await eventually(waits)
 
 
+async def test_after_a_failover_the_first_write_that_a_new_replica_could_take_waits(
+    pair, monkeypatch
+):
+    monkeypatch.setattr(primary_module, "_FRESH_SECONDS", 3600)
+    old, promoted = pair
+    wait_until(promoted.is_in_sync)
+    promoted.admin.replicaof("NO", "ONE")
+    async with RedisSessionService(promoted.url) as service:
+        session = await service.create_session(**SESSION)
+        assert calls_of(promoted, "wait") == 0
+        old.admin.replicaof(HOST, promoted.port)
+        wait_until(lambda: promoted.admin.info().get("slave0", {}).get("state") == "online")
+        await service.append_event(session, event("a"))
+    assert calls_of(promoted, "wait") > 0
+
+
 @pytest.mark.one_backend
 @pytest.mark.parametrize("how", ["killed", "frozen"])
 async def test_a_replica_that_stays_away_is_left_out_until_it_is_back(pair, caplog, how):

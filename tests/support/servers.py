@@ -102,6 +102,9 @@ class Server:
     def is_in_sync(self):
         return self.admin.info("replication").get("master_link_status") == "up"
 
+    def has_reached(self, offset):
+        return self.admin.info("replication")["master_repl_offset"] >= offset
+
     def primaries(self):
         return [self]
 
@@ -125,6 +128,14 @@ class _Group:
 
     def primaries(self):
         return [node for node in self.nodes if node.is_primary()]
+
+    def _catch_up(self):
+        """A replica's link is up once it has the snapshot, up to 1 s before the writes since."""
+        for primary in self.primaries():
+            offset = primary.admin.info("replication")["master_repl_offset"]
+            for node in self.nodes:
+                if node.admin.info("replication").get("master_port") == primary.port:
+                    wait_until(functools.partial(node.has_reached, offset), 60)
 
     def kill_and_replace(self, primary):
         """Waits for its replica to take over, then brings it back as a replica."""
@@ -196,6 +207,7 @@ class Sentinels(_Group):
             ] == [("slave", "ok")]
 
         wait_until(lambda: all(map(is_ready, self.sentinels)) and len(self.primaries()) == 1, 60)
+        self._catch_up()
 
 
 class Cluster(_Group):
@@ -238,6 +250,7 @@ class Cluster(_Group):
             )
 
         wait_until(lambda: all(map(is_ready, self.nodes)), 60)
+        self._catch_up()
 
     def owner(self, slot):
         ranges = self.command(self.primaries()[0], "SLOTS")
