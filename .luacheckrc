@@ -1,3 +1,4 @@
 std = "lua51"
-read_globals = { "redis", "cjson", "KEYS", "ARGV" }
+read_globals = { "redis", "cjson", "KEYS", "ARGV", "WRITES", "keys", "call", "request", "guard" }
+globals = { "args" } -- a script may add notes to its arguments
 max_line_length = 100

@@ -3,14 +3,10 @@
 -- Owner:   a session
 -- Replies: {ok, id of the last event, the partition's store id} | {in_use} | {nothing_to_move}
 --          | {missing} | {damaged}
-local args = require 'args'
-local guard = require 'lib/guard'
 local head = require 'lib/head'
-local keys = require 'keys'
 local listing = require 'archive/lib/listing'
-local request = require 'lib/request'
 
-local refusal = request.answer() or guard.refusal({}) or guard.wrong_type(listing.pending, 'zset')
+local refusal = guard.wrong_type(listing.pending, 'zset')
 if refusal then return refusal end
 local session, problem = head.open(keys)
 if not session then return { problem } end

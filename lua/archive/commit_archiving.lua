@@ -2,16 +2,11 @@
 -- Drops a session's events, if `copy` is still the one named and holds all of them.
 -- Owner:   a session
 -- Replies: {ok} | {changed} | {missing} | {damaged}
-local args = require 'args'
-local call = require 'lib/call'
-local guard = require 'lib/guard'
 local head = require 'lib/head'
-local keys = require 'keys'
 local listing = require 'archive/lib/listing'
-local request = require 'lib/request'
 local usage = require 'archive/lib/usage'
 
-local refusal = request.answer() or guard.refusal({}) or guard.wrong_type(listing.committed, 'zset')
+local refusal = guard.wrong_type(listing.committed, 'zset')
 if refusal then return refusal end
 local session, problem = head.open(keys)
 if not session then return { problem } end

@@ -4,13 +4,6 @@
 -- listed ones must go at once, in case the caller cannot reach their rows.
 -- Owner:   a partition
 -- Replies: {ok, 1 for each copy that is not needed and 0 for the others}
-local args = require 'args'
-local call = require 'lib/call'
-local keys = require 'keys'
-local request = require 'lib/request'
-
-local refusal = request.answer() or call.disagreement()
-if refusal then return refusal end
 
 local verdicts = {}
 for i, copy in ipairs(args.copies) do

@@ -2,11 +2,7 @@
 -- Says for each of some sessions which copy has its events.
 -- Owner:   a partition
 -- Replies: {ok, each one's copy or ''}
-local args = require 'args'
-local call = require 'lib/call'
 
-local refusal = call.disagreement()
-if refusal then return refusal end
 local copies = {}
 for i, key in ipairs(args.heads) do
   copies[i] = redis.call('HGET', key, 'archived') or ''

@@ -3,12 +3,7 @@
 -- Owner:   a partition
 -- Replies: {ok, entries, 1 for each that is erased and 0 for the others,
 --           the partition's store id or ''}
-local args = require 'args'
-local call = require 'lib/call'
-local keys = require 'keys'
 
-local refusal = call.disagreement()
-if refusal then return refusal end
 local entries, erased = redis.call('ZRANGE', args.list,
   '(' .. args.after, '(' .. args.before, 'BYLEX', 'LIMIT', 0, 100), {}
 for i, entry in ipairs(entries) do

@@ -2,15 +2,10 @@
 -- Reads a slice of a session's stream as it is stored. With the first, it gives all the digests.
 -- Owner:   a session
 -- Replies: {ok, entries, digests} | {changed} | {missing} | {damaged}
-local args = require 'args'
-local call = require 'lib/call'
 local head = require 'lib/head'
-local keys = require 'keys'
 
 local SLICE_EVENTS = 500
 
-local refusal = call.disagreement()
-if refusal then return refusal end
 local session, problem = head.open(keys)
 if not session then return { problem } end
 if session.archived or session.last ~= args.last then return { 'changed' } end

@@ -4,14 +4,8 @@
 -- Owner:   a session
 -- Replies: {ok} once the session no longer needs this copy | {more, how many entries it has}
 --          | {missing} | {damaged}
-local args = require 'args'
-local guard = require 'lib/guard'
 local head = require 'lib/head'
-local keys = require 'keys'
-local request = require 'lib/request'
 
-local refusal = request.answer() or guard.refusal({})
-if refusal then return refusal end
 local session, problem = head.open(keys)
 if not session then return { problem } end
 if session.archived ~= args.copy then return { 'ok' } end

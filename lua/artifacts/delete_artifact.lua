@@ -2,14 +2,10 @@
 -- Deletes a file with all its versions.
 -- Owner:   a session or a user
 -- Replies: {ok}
-local args = require 'args'
 local attachments = require 'lib/attachments'
 local files = require 'artifacts/lib/files'
-local guard = require 'lib/guard'
-local keys = require 'keys'
-local request = require 'lib/request'
 
-local refusal = request.answer() or guard.refusal({}) or guard.wrong_type(files.hash, 'hash')
+local refusal = guard.wrong_type(files.hash, 'hash')
 if refusal then return refusal end
 
 for version = 0, files.count(args.file) - 1 do

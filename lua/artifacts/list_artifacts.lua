@@ -2,8 +2,6 @@
 -- Reads the names of a user's files and of a session's, and none of their content.
 -- Owner:   a session or a user
 -- Replies: {ok, the user's sealed names, the session's}
-local call = require 'lib/call'
-local keys = require 'keys'
 
 local function names_in(hash)
   local names = {}
@@ -15,6 +13,4 @@ local function names_in(hash)
   return names
 end
 
-local refusal = call.disagreement()
-if refusal then return refusal end
 return { 'ok', names_in(keys.user_artifacts), names_in(keys.session_artifacts) }

@@ -2,12 +2,8 @@
 -- Reads the content of one version of a file.
 -- Owner:   a session or a user
 -- Replies: {ok, sealed part} | {missing}
-local args = require 'args'
-local call = require 'lib/call'
 local files = require 'artifacts/lib/files'
 
-local refusal = call.disagreement()
-if refusal then return refusal end
 local count = files.count(args.file)
 local version = args.version or count - 1
 if version < 0 or version >= count then return { 'missing' } end

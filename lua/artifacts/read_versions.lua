@@ -2,12 +2,8 @@
 -- Reads the details of some versions of a file, and none of their content.
 -- Owner:   a session or a user
 -- Replies: {ok, how many versions it has, the first version read, sealed details}
-local args = require 'args'
-local call = require 'lib/call'
 local files = require 'artifacts/lib/files'
 
-local refusal = call.disagreement()
-if refusal then return refusal end
 local count = files.count(args.file)
 local first = math.min(args.first or math.max(count - 1, 0), count)
 local found, bytes = {}, 0

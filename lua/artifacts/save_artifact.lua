@@ -2,14 +2,9 @@
 -- Adds the next version of a file.
 -- Owner:   a session, which need not exist, or a user
 -- Replies: {ok, version} | {other_version} if only_as_version is not the next | {erased}
-local args = require 'args'
-local call = require 'lib/call'
 local expiry = require 'lib/expiry'
 local files = require 'artifacts/lib/files'
-local guard = require 'lib/guard'
 local keyring = require 'lib/keyring'
-local keys = require 'keys'
-local request = require 'lib/request'
 local retention = require 'lib/retention'
 
 -- The session's own expiry if it is in this store, or else the lifetime of a new session.
@@ -19,9 +14,9 @@ local function expires()
   return moment > 0 and call.digits(moment) or nil
 end
 
-local refusal = request.answer() or guard.refusal({}) or guard.wrong_type(files.hash, 'hash')
-  or guard.wrong_type(keys.sessions_with_artifacts, 'zset') or keyring.refusal_for(files.hash)
-  or guard.erased(args.origins)
+local refusal = guard.wrong_type(files.hash, 'hash')
+  or guard.wrong_type(keys.sessions_with_artifacts, 'zset')
+  or keyring.refusal_for(files.hash) or guard.erased(args.origins)
 if refusal then return refusal end
 local version = files.count(args.file)
 if (args.only_as_version or version) ~= version then return { 'other_version' } end

@@ -2,11 +2,6 @@
 -- Reads the entries that a partition's pointers name, in order, as far as one reply should go.
 -- Owner:   a partition
 -- Replies: {ok, for each pointer the entry's fields, or none if it is gone}
-local args = require 'args'
-local call = require 'lib/call'
-
-local refusal = call.disagreement()
-if refusal then return refusal end
 
 local found, bytes = {}, 0
 for i, target in ipairs(args.targets) do

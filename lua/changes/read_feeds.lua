@@ -3,15 +3,9 @@
 -- Owner:   a partition
 -- Replies: {ok, now, the layout's fields, pending intent,
 --           for each feed {mark of its last entry or '-', entries}}
-local args = require 'args'
-local call = require 'lib/call'
 local intent = require 'lib/intent'
-local keys = require 'keys'
 
 local SLICE_ENTRIES, STEP = 128, 8
-
-local refusal = call.disagreement()
-if refusal then return refusal end
 
 local function entries_after(key, id)
   local entries, bytes = {}, 0

@@ -1,6 +1,5 @@
 -- Other features keep data beside a session, which may outlast its place in the session indexes.
 -- For each user, an index lists those sessions by expiry time, so that delete_user finds them.
-local call = require 'lib/call'
 
 local attachments = {}
 

@@ -1,7 +1,6 @@
 -- Takes deleted values out of a user's feed. The caller records the deletion next, which also gives
 -- the feed its expiry again.
 local feed = require 'lib/feed'
-local keys = require 'keys'
 
 local erasure = {}
 

@@ -1,7 +1,5 @@
 -- Keeps the indexes in step with sessions that expire. A user and a partition each have an index:
 -- one sorted set of all sessions by update time, and one of those that expire, by expiry time.
-local call = require 'lib/call'
-local keys = require 'keys'
 
 local expiry = {}
 

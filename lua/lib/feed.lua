@@ -1,7 +1,5 @@
 -- Records a change in a capped stream and publishes it. An entry's mark is "<id>/<write id>", and
 -- each entry names the mark before it, which is how a subscriber proves that it missed nothing.
-local call = require 'lib/call'
-local keys = require 'keys'
 
 local feed = {}
 

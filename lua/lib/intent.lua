@@ -1,8 +1,6 @@
 -- A write that spans the app's slot and a partition's. The app's slot holds at most one intent, a
 -- list of: its id ("<deadline>:<nonce>"), the partition, the write id, the changes. That list is
 -- part of the stored format: a dead writer's intent may wait there through an upgrade.
-local call = require 'lib/call'
-local keys = require 'keys'
 
 local intent = {}
 

@@ -1,7 +1,5 @@
 -- Stops a replica from writing beside values that it could not decrypt, which would leave no
 -- replica able to read them all. It looks at the key id in a value's header, and no further.
-local call = require 'lib/call'
-local keys = require 'keys'
 
 local keyring = {}
 

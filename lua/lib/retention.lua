@@ -1,7 +1,5 @@
 -- Stores and removes a session's head, and decides how long it and its user's data live.
-local call = require 'lib/call'
 local head = require 'lib/head'
-local keys = require 'keys'
 
 local retention = {}
 

@@ -1,5 +1,4 @@
 -- Reads the stream that lib/events.lua writes, in slices that do not hold the server for long.
-local call = require 'lib/call'
 
 local slices = {}
 

@@ -1,6 +1,4 @@
 -- A session's turn: a lease in a hash, and the waiters in order of arrival.
-local call = require 'lib/call'
-local keys = require 'keys'
 
 local turn = {}
 

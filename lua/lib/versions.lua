@@ -1,6 +1,5 @@
 -- Each state hash has a version: the id of the last write to it. A writer that names the version
 -- it knows gets the hash back only if others have changed that.
-local keys = require 'keys'
 
 local versions = {}
 

@@ -2,16 +2,11 @@
 -- Removes what rewinds have undone, then adds each item whose state is still as the caller saw it.
 -- Owner:   a user
 -- Replies: {ok, how many were added} | {erased}
-local args = require 'args'
-local call = require 'lib/call'
-local guard = require 'lib/guard'
 local keyring = require 'lib/keyring'
-local keys = require 'keys'
 local log = require 'memory/lib/log'
-local request = require 'lib/request'
 local retention = require 'lib/retention'
 
-local refusal = request.answer() or guard.refusal({}) or guard.wrong_type(keys.memory, 'hash')
+local refusal = guard.wrong_type(keys.memory, 'hash')
   or keyring.refusal_for(keys.memory) or guard.erased(args.origins)
 if refusal then return refusal end
 

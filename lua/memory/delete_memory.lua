@@ -2,13 +2,9 @@
 -- Erases a memory, and remembers its id so that adding its session again does not bring it back.
 -- Owner:   a user
 -- Replies: {ok}
-local args = require 'args'
-local guard = require 'lib/guard'
-local keys = require 'keys'
 local log = require 'memory/lib/log'
-local request = require 'lib/request'
 
-local refusal = request.answer() or guard.refusal({}) or guard.wrong_type(keys.memory, 'hash')
+local refusal = guard.wrong_type(keys.memory, 'hash')
 if refusal then return refusal end
 
 for _, state in pairs(log.states(args.id) or {}) do

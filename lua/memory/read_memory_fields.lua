@@ -2,13 +2,8 @@
 -- Reads some fields of a user's memory.
 -- Owner:   a user
 -- Replies: {ok, each value or ''}, with no values if the log lacks the caller's last item
-local args = require 'args'
-local call = require 'lib/call'
-local keys = require 'keys'
 local stamps = require 'memory/lib/stamps'
 
-local refusal = call.disagreement()
-if refusal then return refusal end
 if not stamps.match(args.last, args.last_stamp) then return { 'ok', {} } end
 local values = redis.call('HMGET', keys.memory, unpack(args.fields))
 for i = 1, #args.fields do

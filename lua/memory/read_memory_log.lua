@@ -2,16 +2,11 @@
 -- Reads a slice of the items behind the caller's last one, or from the first if the log lacks that.
 -- Owner:   a user
 -- Replies: {ok, how many items the log has, the number of the first one read, items}
-local args = require 'args'
-local call = require 'lib/call'
-local keys = require 'keys'
 local stamps = require 'memory/lib/stamps'
 
 -- The caller indexes a slice without yielding to its event loop.
 local SLICE_ITEMS = 200
 
-local refusal = call.disagreement()
-if refusal then return refusal end
 local count = tonumber(redis.call('HGET', keys.memory, 'count') or 0)
 local first = stamps.match(args.last, args.last_stamp) and args.last + 1 or 1
 local items, bytes = {}, 0

@@ -3,23 +3,19 @@
 -- Owner:   a session
 -- Replies: {ok, run, 1 if there is an orphan} | {repeated, run, the same} | {other_body}
 --          | {busy, the same} | {full, the same} | {missing}
-local args = require 'args'
-local call = require 'lib/call'
 local ending = require 'runs/lib/ending'
-local guard = require 'lib/guard'
 local keyring = require 'lib/keyring'
 local ledger = require 'runs/lib/ledger'
-local request = require 'lib/request'
 local turn = require 'lib/turn'
 
-local answer = request.answer()
-local refusal = (answer and answer.err and answer) or guard.refusal({}) or keyring.refusal({})
+local refusal = keyring.refusal({})
 if refusal then return refusal end
 if not ledger.has_session then return { 'missing' } end
 
 local own = ledger.find('id:' .. args.id) -- an earlier sending of this request
 if own then return { 'ok', ledger.reply(own), ledger.has_orphan() } end
-if answer then return { 'missing' } end -- its run went with a session that had the same id
+-- Its run went with a session that had the same id.
+if request.earlier_reply then return { 'missing' } end
 local earlier = args.key ~= '' and ledger.find('key:' .. args.key)
 if earlier and earlier.body ~= args.body then return { 'other_body' } end
 if earlier then

@@ -3,14 +3,9 @@
 -- Owner:   a session
 -- Replies: {ok, 1 if the run is to be cancelled} | {lost}
 --          | {behind} if a failover has lost some of the frames before these
-local args = require 'args'
 local frames = require 'runs/lib/frames'
-local guard = require 'lib/guard'
 local ledger = require 'runs/lib/ledger'
-local request = require 'lib/request'
 
-local refusal = request.answer() or guard.refusal({})
-if refusal then return refusal end
 local run = ledger.kept(args.id, args.token)
 if not run or guard.lost_turn(args.token) then return { 'lost' } end
 if run.written < args.written then return { 'behind' } end

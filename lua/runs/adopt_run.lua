@@ -3,14 +3,11 @@
 -- cannot start elsewhere is ended instead. Keepers that the caller knows to be alive are not gone.
 -- Owner:   a session
 -- Replies: {ok, run} | {none}
-local args = require 'args'
-local call = require 'lib/call'
 local ending = require 'runs/lib/ending'
 local keyring = require 'lib/keyring'
 local ledger = require 'runs/lib/ledger'
-local request = require 'lib/request'
 
-local refusal = request.answer() or call.disagreement() or keyring.refusal({})
+local refusal = keyring.refusal({})
 if refusal then return refusal end
 if not ledger.header then
   redis.call('ZREM', args.where.schedule, args.where.member)

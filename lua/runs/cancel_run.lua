@@ -2,14 +2,9 @@
 -- Ends a run that has not begun, or asks the keeper of one that has to stop it.
 -- Owner:   a session
 -- Replies: {ok, run, 1 if there is an orphan} | {missing}
-local args = require 'args'
 local ending = require 'runs/lib/ending'
-local guard = require 'lib/guard'
 local ledger = require 'runs/lib/ledger'
-local request = require 'lib/request'
 
-local refusal = request.answer() or guard.refusal({})
-if refusal then return refusal end
 local run = ledger.find('id:' .. args.id)
 if not run then return { 'missing' } end
 

@@ -4,17 +4,11 @@
 -- Replies: {ok, run, sealed request, now, the session's birth} | {behind_turn}
 --          | {behind_run, 1 if there is an orphan}
 --          | {lost} if the run has ended, is gone or has another keeper
-local args = require 'args'
-local call = require 'lib/call'
 local frames = require 'runs/lib/frames'
 local head = require 'lib/head'
-local keys = require 'keys'
 local ledger = require 'runs/lib/ledger'
-local request = require 'lib/request'
 local turn = require 'lib/turn'
 
-local refusal = request.answer() or call.disagreement()
-if refusal then return refusal end
 local run = ledger.kept(args.id, args.token)
 if not run then return { 'lost' } end
 if ledger.unfinished()[1].id ~= run.id then return { 'behind_run', ledger.has_orphan() } end

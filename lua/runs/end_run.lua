@@ -2,14 +2,9 @@
 -- Gives a run its final status, and frees the turn.
 -- Owner:   a session
 -- Replies: {ok} | {lost}
-local args = require 'args'
 local ending = require 'runs/lib/ending'
-local guard = require 'lib/guard'
 local ledger = require 'runs/lib/ledger'
-local request = require 'lib/request'
 
-local refusal = request.answer() or guard.refusal({})
-if refusal then return refusal end
 local run = ledger.kept(args.id, args.token)
 if not run then return { 'lost' } end
 

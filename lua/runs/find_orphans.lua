@@ -2,8 +2,6 @@
 -- Lists some of a partition's sessions that have a run whose keeper is gone.
 -- Owner:   a partition
 -- Replies: {ok, members}
-local args = require 'args'
-local call = require 'lib/call'
 
-return call.disagreement() or { 'ok', redis.call('ZRANGE', args.schedule,
-  '-inf', call.digits(call.now), 'BYSCORE', 'LIMIT', 0, args.limit) }
+return { 'ok', redis.call('ZRANGE', args.schedule, '-inf', call.digits(call.now),
+  'BYSCORE', 'LIMIT', 0, args.limit) }

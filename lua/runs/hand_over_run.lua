@@ -3,13 +3,9 @@
 -- lapse rather than freed: whoever takes it next must make the old holder's Sessions stale.
 -- Owner:   a session
 -- Replies: {ok} | {lost}
-local args = require 'args'
 local ledger = require 'runs/lib/ledger'
-local request = require 'lib/request'
 local turn = require 'lib/turn'
 
-local answer = request.answer()
-if answer then return answer end
 local run = ledger.kept(args.id, args.token)
 if not run then
   -- The session may have been deleted under the run, which leaves its turn held.

@@ -4,15 +4,11 @@
 -- Replies: {ok, the run or {}, the number of the frame before, entries, how many more follow,
 --           1 if there is an orphan} | {gone} | {no_runs} | {no_run}
 --          | {missing} if there is no such session
-local args = require 'args'
-local call = require 'lib/call'
 local frames = require 'runs/lib/frames'
 local ledger = require 'runs/lib/ledger'
 
 local SLICE_ENTRIES, STEP = 512, 16
 
-local refusal = call.disagreement()
-if refusal then return refusal end
 if not ledger.has_session then return { 'missing' } end
 local header, stream = ledger.header, args.where.frames
 local run = args.id and ledger.find('id:' .. args.id)

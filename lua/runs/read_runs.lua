@@ -2,12 +2,8 @@
 -- Reads one run by its id, or a page of runs, newest first.
 -- Owner:   a session
 -- Replies: {ok, runs, 1 if there is an orphan} | {missing} if there is no such session
-local args = require 'args'
-local call = require 'lib/call'
 local ledger = require 'runs/lib/ledger'
 
-local refusal = call.disagreement()
-if refusal then return refusal end
 if not ledger.has_session then return { 'missing' } end
 
 local header, found = ledger.header, {}

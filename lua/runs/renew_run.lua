@@ -2,14 +2,9 @@
 -- Extends a keeper's lease on a run, and on the turn if it has taken that.
 -- Owner:   a session
 -- Replies: {ok, 1 if the run is to be cancelled} | {lost}
-local args = require 'args'
-local call = require 'lib/call'
 local ledger = require 'runs/lib/ledger'
-local request = require 'lib/request'
 local turn = require 'lib/turn'
 
-local answer = request.answer()
-if answer then return answer end
 local run = ledger.kept(args.id, args.token)
 if not run then return { 'lost' } end
 if run.holder == args.token then

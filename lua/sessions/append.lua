@@ -5,20 +5,13 @@
 --          | {duplicate, each event's entry in digests, or ''}
 --          | {missing} | {damaged} | {archived, copy} | {turn_lost}
 --          | {stale, epoch, id of the last event} | {conflict, records} | {late}
-local args = require 'args'
-local call = require 'lib/call'
 local events = require 'lib/events'
-local guard = require 'lib/guard'
 local head = require 'lib/head'
-local keys = require 'keys'
-local request = require 'lib/request'
 local retention = require 'lib/retention'
 local versions = require 'lib/versions'
 
 -- Most events change no state, so what only a change needs is required where it is used.
 
-local refusal = request.answer() or guard.refusal(args.changes)
-if refusal then return refusal end
 local session, problem = head.open(keys)
 if not session then return { problem } end
 if session.archived then return { 'archived', session.archived } end
@@ -36,7 +29,7 @@ if repeated then return { 'duplicate', entries } end
 
 if guard.lost_turn(args.fence) then return { 'turn_lost' } end
 local has_other_key = call.stored_key ~= call.settings.key_ids[1]
-refusal = has_other_key
+local refusal = has_other_key
   and require('lib/keyring').refusal({ keys.session_state, keys.user_state, keys.app_state })
 if refusal then return refusal end
 if args.epoch ~= session.epoch or args.last ~= session.last then

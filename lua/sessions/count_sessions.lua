@@ -2,10 +2,6 @@
 -- Counts a partition's sessions, without those that have expired but are still listed.
 -- Owner:   a partition
 -- Replies: {ok, count}
-local call = require 'lib/call'
-local keys = require 'keys'
 
-local refusal = call.disagreement()
-if refusal then return refusal end
 local expired = redis.call('ZCOUNT', keys.partition_by_expiry, '-inf', call.digits(call.now))
 return { 'ok', redis.call('ZCARD', keys.partition_by_time) - expired }

@@ -3,15 +3,10 @@
 -- Owner:   a session
 -- Replies: {ok, user state, app state} | {exists}
 --          | {turn_lost} | {conflict, records} | {late} | {erased}
-local args = require 'args'
-local call = require 'lib/call'
 local feed = require 'lib/feed'
-local guard = require 'lib/guard'
 local head = require 'lib/head'
 local intent = require 'lib/intent'
 local keyring = require 'lib/keyring'
-local keys = require 'keys'
-local request = require 'lib/request'
 local retention = require 'lib/retention'
 local state = require 'lib/state'
 
@@ -19,8 +14,7 @@ local function with_shared_state()
   return { 'ok', redis.call('HGETALL', keys.user_state), redis.call('HGETALL', keys.app_state) }
 end
 
-local answer = request.answer() or guard.refusal()
-if answer then return answer[1] == 'ok' and with_shared_state() or answer end
+if request.earlier_reply then return with_shared_state() end
 if guard.lost_turn(args.fence) then return { 'turn_lost' } end
 if redis.call('EXISTS', keys.head) == 1 then return { 'exists' } end
 local refusal = guard.erased(args.origins) or keyring.refusal({ keys.user_state, keys.app_state })

@@ -3,19 +3,12 @@
 -- It also erases its values from the user's feed.
 -- Owner:   a session
 -- Replies: {ok, the partition's store id if it has ever archived, or ''} | {turn_lost}
-local args = require 'args'
 local attachments = require 'lib/attachments'
-local call = require 'lib/call'
 local erasure = require 'lib/erasure'
 local expiry = require 'lib/expiry'
 local feed = require 'lib/feed'
-local guard = require 'lib/guard'
-local keys = require 'keys'
-local request = require 'lib/request'
 local retention = require 'lib/retention'
 
-local refusal = request.answer() or guard.refusal()
-if refusal then return refusal end
 if guard.lost_turn(args.fence) then return { 'turn_lost' } end
 
 local was_stored = retention.clear_session()

@@ -3,16 +3,9 @@
 -- then it replies with sessions for the caller to delete, possibly none, and must be called again.
 -- Owner:   a user
 -- Replies: {ok, the partition's store id if it has ever archived, or ''} | {more, index members}
-local args = require 'args'
 local erasure = require 'lib/erasure'
 local expiry = require 'lib/expiry'
 local feed = require 'lib/feed'
-local guard = require 'lib/guard'
-local keys = require 'keys'
-local request = require 'lib/request'
-
-local refusal = request.answer() or guard.refusal()
-if refusal then return refusal end
 
 -- The partition may list expired sessions that the user's own index has forgotten.
 local members = {}

@@ -2,14 +2,8 @@
 -- Reads the entries of an index that come before a given one, newest first.
 -- Owner:   a partition or a user
 -- Replies: {ok, members and times}
-local args = require 'args'
-local call = require 'lib/call'
-local keys = require 'keys'
 
 local index = keys.user_by_time or keys.partition_by_time
-
-local refusal = call.disagreement()
-if refusal then return refusal end
 
 -- Lua's own < follows the server's locale; a sorted set orders by bytes.
 local function precedes(a, b)

@@ -3,14 +3,9 @@
 -- Owner:   a session
 -- Replies: {ok, events} | {replaced} if the session no longer has the event `anchor`
 --          | {missing} | {damaged} | {archived, copy}
-local args = require 'args'
-local call = require 'lib/call'
 local head = require 'lib/head'
-local keys = require 'keys'
 local slices = require 'lib/slices'
 
-local refusal = call.disagreement()
-if refusal then return refusal end
 local session, problem = head.open(keys)
 if not session then return { problem } end
 if session.archived then return { 'archived', session.archived } end

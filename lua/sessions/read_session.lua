@@ -5,14 +5,9 @@
 -- Replies: {ok, epoch, id of the last event, time, ttl, session state, user state, app state,
 --           position of the first event wanted, 'valid' | 'invalid' | 'unused', slice,
 --           outline or ''} | {missing} | {damaged} | {archived, copy}
-local args = require 'args'
-local call = require 'lib/call'
 local head = require 'lib/head'
-local keys = require 'keys'
 local slices = require 'lib/slices'
 
-local refusal = call.disagreement()
-if refusal then return refusal end
 local session, problem = head.open(keys)
 if not session then return { problem } end
 if session.archived and args.recent ~= 0 then return { 'archived', session.archived } end

@@ -4,13 +4,7 @@
 -- Replies: {ok, app state, list of
 --            {ok, epoch, id of the last event, time, ttl, session state, user state}
 --            | {missing} | {damaged}}
-local args = require 'args'
-local call = require 'lib/call'
 local head = require 'lib/head'
-local keys = require 'keys'
-
-local refusal = call.disagreement()
-if refusal then return refusal end
 
 local snapshots, bytes = {}, 0
 

@@ -2,15 +2,9 @@
 -- Stores which events a read may skip. It is true of any history that has the event `last`.
 -- Owner:   a session
 -- Replies: {ok} | {missing} | {damaged}
-local args = require 'args'
-local call = require 'lib/call'
 local head = require 'lib/head'
-local keys = require 'keys'
-local request = require 'lib/request'
 local slices = require 'lib/slices'
 
-local refusal = request.answer() or call.disagreement()
-if refusal then return refusal end
 local session, problem = head.open(keys)
 if not session then return { problem } end
 if session.archived or not slices.has(keys.events, session, args.last) then

@@ -3,12 +3,7 @@
 -- whose time changes meanwhile.
 -- Owner:   a partition or a user
 -- Replies: {ok, next cursor, members and times}
-local args = require 'args'
-local call = require 'lib/call'
-local keys = require 'keys'
 
-local refusal = call.disagreement()
-if refusal then return refusal end
 local index = keys.user_by_time or keys.partition_by_time
 local found = redis.call('ZSCAN', index, args.cursor, 'COUNT', 500)
 return { 'ok', found[1], found[2] }

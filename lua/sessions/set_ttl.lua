@@ -2,15 +2,9 @@
 -- Gives a session a lifetime of its own, counted from now and from each later write.
 -- Owner:   a session
 -- Replies: {ok} | {missing} | {damaged}
-local args = require 'args'
-local guard = require 'lib/guard'
 local head = require 'lib/head'
-local keys = require 'keys'
-local request = require 'lib/request'
 local retention = require 'lib/retention'
 
-local refusal = request.answer() or guard.refusal()
-if refusal then return refusal end
 local session, problem = head.open(keys)
 if not session then return { problem } end
 

@@ -3,14 +3,9 @@
 -- Owner:   an app, a user or a session
 -- Replies: {ok, keys and records, pending intent, 1 if the layout is recorded}
 --          | {missing} | {damaged}
-local args = require 'args'
-local call = require 'lib/call'
 local head = require 'lib/head'
 local intent = require 'lib/intent'
-local keys = require 'keys'
 
-local refusal = call.disagreement()
-if refusal then return refusal end
 if keys.head then
   local session, problem = head.open(keys)
   if not session then return { problem } end

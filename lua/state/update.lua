@@ -3,19 +3,14 @@
 -- Owner:   an app, a user or a session
 -- Replies: {ok} | {missing} | {damaged} | {busy, intent} | {conflict, records}
 --          | {late} | {erased}
-local args = require 'args'
-local call = require 'lib/call'
 local feed = require 'lib/feed'
-local guard = require 'lib/guard'
 local head = require 'lib/head'
 local intent = require 'lib/intent'
 local keyring = require 'lib/keyring'
-local keys = require 'keys'
-local request = require 'lib/request'
 local retention = require 'lib/retention'
 local state = require 'lib/state'
 
-local refusal = request.answer() or guard.refusal() or guard.erased(args.origins)
+local refusal = guard.erased(args.origins)
 if refusal then return refusal end
 local session, problem
 if keys.head then

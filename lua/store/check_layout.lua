@@ -2,6 +2,5 @@
 -- Checks this replica against an app's recorded format and partition count.
 -- Owner:   an app
 -- Replies: {ok} | {missing} if nothing is recorded
-local call = require 'lib/call'
 
-return call.disagreement() or { call.stored_feed_ttl and 'ok' or 'missing' }
+return { call.stored_feed_ttl and 'ok' or 'missing' }

@@ -2,17 +2,10 @@
 -- Step 3 of a cross-slot write: applies or drops an intent. Anyone who knows its verdict may.
 -- Owner:   an app
 -- Replies: {ok} | {gone}
-local args = require 'args'
-local call = require 'lib/call'
 local feed = require 'lib/feed'
-local guard = require 'lib/guard'
 local intent = require 'lib/intent'
-local keys = require 'keys'
-local request = require 'lib/request'
 local state = require 'lib/state'
 
-local refusal = request.answer() or guard.refusal()
-if refusal then return refusal end
 if intent.pending()[1] ~= args.intent_id then return { 'gone' } end
 
 if args.verdict == 'committed' then

@@ -3,13 +3,8 @@
 -- written down each time so that WAIT can make it survive a failover.
 -- Owner:   a partition
 -- Replies: {ok, 'committed' | 'refused'} | {undecided}
-local args = require 'args'
 local intent = require 'lib/intent'
-local keys = require 'keys'
-local request = require 'lib/request'
 
-local answer = request.answer()
-if answer then return answer end
 if redis.call('HGET', keys.verdicts, 'committed') == args.intent_id then
   intent.commit(args.intent_id)
   return { 'ok', 'committed' }

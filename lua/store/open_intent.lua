@@ -2,20 +2,14 @@
 -- Step 1 of a cross-slot write: checks its changes to app state and reserves that state for them.
 -- Owner:   an app
 -- Replies: {ok, intent id, overwritten keys} | {busy, intent} | {conflict, records}
-local args = require 'args'
-local call = require 'lib/call'
-local guard = require 'lib/guard'
 local intent = require 'lib/intent'
 local keyring = require 'lib/keyring'
-local request = require 'lib/request'
 local state = require 'lib/state'
 
-local refusal = request.answer() or guard.refusal()
-if refusal then return refusal end
 local pending = intent.pending()
 local id = pending[1]
 if id and string.match(id, ':(.*)') ~= args.nonce then return { 'busy', pending } end
-refusal = keyring.refusal(state.hashes_set_by(args.changes))
+local refusal = keyring.refusal(state.hashes_set_by(args.changes))
 if refusal then return refusal end
 local conflict, overwritten = state.check(args.changes)
 if conflict then return conflict end

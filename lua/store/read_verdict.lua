@@ -2,8 +2,6 @@
 -- Tells a reader whether an intent is the last that was committed in this partition.
 -- Owner:   a partition
 -- Replies: {ok} | {not_committed}
-local args = require 'args'
-local keys = require 'keys'
 
 local committed = redis.call('HGET', keys.verdicts, 'committed')
 return { committed == args.intent_id and 'ok' or 'not_committed' }

@@ -2,16 +2,11 @@
 -- Makes a staged session appear whole. It replaces only an earlier import that no one wrote to.
 -- Owner:   a session
 -- Replies: {ok} | {changed} | {expired}
-local args = require 'args'
-local call = require 'lib/call'
 local erasure = require 'lib/erasure'
 local events = require 'lib/events'
 local feed = require 'lib/feed'
-local guard = require 'lib/guard'
 local head = require 'lib/head'
 local keyring = require 'lib/keyring'
-local keys = require 'keys'
-local request = require 'lib/request'
 local retention = require 'lib/retention'
 local state = require 'lib/state'
 
@@ -19,7 +14,7 @@ local session = head.new(args.write_id, args.time)
 session.ttl, session.imported = args.ttl, args.copied_at
 session.count, session.largest = args.count, args.largest
 
-local refusal = request.answer() or guard.refusal() or keyring.refusal({})
+local refusal = keyring.refusal({})
 if refusal then return refusal end
 local found = redis.call('HMGET', keys.head, 'epoch', 'imported')
 if (found[1] or '') ~= args.replacing or found[2] == '0' then

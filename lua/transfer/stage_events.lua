@@ -3,17 +3,11 @@
 -- they expire.
 -- Owner:   a session
 -- Replies: {ok} | {duplicate} | {expired}
-local args = require 'args'
-local call = require 'lib/call'
 local events = require 'lib/events'
-local guard = require 'lib/guard'
 local head = require 'lib/head'
-local request = require 'lib/request'
 
 local STAGED_MS = 600000
 
-local refusal = request.answer() or guard.refusal({})
-if refusal then return refusal end
 local count = redis.call('XLEN', args.staged_events)
 if count < args.so_far or (count > 0 and redis.call('EXISTS', args.staged_digests) == 0) then
   return { 'expired' }

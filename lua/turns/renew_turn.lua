@@ -2,12 +2,8 @@
 -- Extends a lease. One that ran out is still good if no one took the turn meanwhile.
 -- Owner:   a session
 -- Replies: {ok} | {lost}
-local args = require 'args'
-local request = require 'lib/request'
 local turn = require 'lib/turn'
 
-local answer = request.answer()
-if answer then return answer end
 if turn.holder() ~= args.token then return { 'lost' } end
 turn.extend(args.token, args.lease_ms)
 return { 'ok' }

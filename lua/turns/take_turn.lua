@@ -2,13 +2,8 @@
 -- Takes a session's turn if it is free and the caller is first in the queue; else keeps it queued.
 -- Owner:   a session
 -- Replies: {ok} | {waiting, number of waiters ahead} | {left}
-local args = require 'args'
-local call = require 'lib/call'
-local request = require 'lib/request'
 local turn = require 'lib/turn'
 
-local refusal = request.answer() or call.disagreement()
-if refusal then return refusal end
 -- The caller was cancelled and has left, while this request was still on its way.
 if redis.call('EXISTS', args.leave_receipt) == 1 then return { 'left' } end
 

@@ -57,12 +57,14 @@ class _Archiving(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class BeginArchiving(_Archiving):
     LUA = "archive/begin_archiving.lua"
+    SKIPS = ("types",)
     copy: str | None
 
 
 @dataclass(kw_only=True, slots=True)
 class CommitArchiving(_Archiving):
     LUA = "archive/commit_archiving.lua"
+    SKIPS = ("types",)
     copy: str
     last: bytes
 
@@ -77,6 +79,7 @@ class ReadEntries(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class RestoreEntries(ScriptCall):
     LUA = "archive/restore_entries.lua"
+    SKIPS = ("types",)
     APPLIED = ()  # the rows stay, so a lost restore is only made again
     MUST_LAST = False  # it is part of a read
     copy: str
@@ -102,6 +105,7 @@ class FindArchived(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class CondemnCopies(ScriptCall):
     LUA = "archive/condemn_copies.lua"
+    SKIPS = ("rights", "types")
     lists: Lists
     copies: Sequence[Judged]
     erases: bool
@@ -110,5 +114,6 @@ class CondemnCopies(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class UnlistCopies(ScriptCall):
     LUA = "archive/unlist_copies.lua"
+    SKIPS = ("rights", "types")
     lists: Lists
     entries: Sequence[bytes]

@@ -98,7 +98,7 @@ class Client:
         is_applied: Callable[[Any], bool] | None = None,
         must_last: bool = False,
     ) -> Awaitable[Any]:
-        """Runs a script. One that writes must begin with lua/lib/request.lua.
+        """Runs a script. One that writes must use lua/preamble/request.lua.
 
         `is_applied` tells from a reply whether there is a write for `wait_replicas` to wait for.
         Without it nothing is waited for. With `must_last`, a server that may evict is refused.

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -14,7 +13,7 @@ _LUA = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "lua"
 
 _REQUIRED = re.compile(r"\brequire[ (]'([\w/]+)'")
 # Redis keeps nothing between runs, so a module is set up only once a run requires it.
-_PRELUDE = """local modules, loaded = {}, {}
+_REQUIRE = """local modules, loaded = {}, {}
 local function require(name)
   loaded[name] = loaded[name] or modules[name]()
   return loaded[name]
@@ -39,20 +38,28 @@ by_sha: dict[str, Script] = {}
 
 
 @functools.cache
-def _read(path: str) -> str:
+def read(path: str) -> str:
+    """`path` is relative to lua/."""
     return _LUA.joinpath(path).read_text("utf-8")
 
 
-def load(path: str, *, with_shebang: bool, generated: Mapping[str, str] | None = None) -> Script:
-    """`path` is relative to lua/. `generated` has the source of modules that are in no file."""
-    shebang, body = _read(path).split("\n", 1)
+def load(path: str, *, with_shebang: bool, preamble: str = "") -> Script:
+    """`preamble` runs first. The script and its modules see its locals, and it sees WRITES."""
+    shebang, body = read(path).split("\n", 1)
+    writes, adds_data = "no-writes" not in shebang, "flags=" not in shebang
     modules, wanted = {}, _REQUIRED.findall(body)
     for name in wanted:  # it grows as we go
         if name not in modules:
-            modules[name] = (generated or {}).get(name) or _read(f"{name}.lua")
+            modules[name] = read(f"{name}.lua")
             wanted += _REQUIRED.findall(modules[name])
-    included = (f"modules['{name}'] = function()\n{text}end\n" for name, text in modules.items())
-    source = "".join([f"{shebang}\n" if with_shebang else "", _PRELUDE, *included, body]).encode()
+    parts = [
+        f"{shebang}\n" if with_shebang else "",
+        f"local WRITES = {str(writes).lower()}\n",
+        preamble,
+        _REQUIRE,
+        *(f"modules['{name}'] = function()\n{text}end\n" for name, text in modules.items()),
+        body,
+    ]
+    source = "".join(parts).encode()
     sha = hashlib.sha1(source, usedforsecurity=False).hexdigest()
-    writes, adds_data = "no-writes" not in shebang, "flags=" not in shebang
     return by_sha.setdefault(sha, Script(Path(path).stem, source, sha, writes, adds_data))

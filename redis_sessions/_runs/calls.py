@@ -42,6 +42,7 @@ class _KeepersCall(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class AcceptRun(_KeepersCall):
     LUA = "runs/accept_run.lua"
+    SKIPS = ("receipt", "types")
     APPLIED = (b"ok", b"repeated")
     lease_ms: int
     run_ttl_ms: int
@@ -60,6 +61,7 @@ class AcceptRun(_KeepersCall):
 @dataclass(kw_only=True, slots=True)
 class ClaimRun(_KeepersCall):
     LUA = "runs/claim_run.lua"
+    SKIPS = ("rights", "types")
     MUST_LAST = True
     lease_ms: int
     patience_ms: int
@@ -68,6 +70,7 @@ class ClaimRun(_KeepersCall):
 @dataclass(kw_only=True, slots=True)
 class RenewRun(_KeepersCall):
     LUA = "runs/renew_run.lua"
+    SKIPS = ("layout", "rights", "types")
     APPLIED = ()  # a lost renewal only shortens the lease
     lease_ms: int
 
@@ -75,11 +78,13 @@ class RenewRun(_KeepersCall):
 @dataclass(kw_only=True, slots=True)
 class HandOverRun(_KeepersCall):
     LUA = "runs/hand_over_run.lua"
+    SKIPS = ("layout", "rights", "types")
 
 
 @dataclass(kw_only=True, slots=True)
 class AddFrames(_KeepersCall):
     LUA = "runs/add_frames.lua"
+    SKIPS = ("types",)
     written: int
     """How many frames the run's keepers had added before these."""
     frames: Sequence[NewFrame]
@@ -92,6 +97,7 @@ class AddFrames(_KeepersCall):
 @dataclass(kw_only=True, slots=True)
 class EndRun(_KeepersCall):
     LUA = "runs/end_run.lua"
+    SKIPS = ("types",)
     status: str
     error: bytes
     invocation_id: str | None
@@ -100,6 +106,7 @@ class EndRun(_KeepersCall):
 @dataclass(kw_only=True, slots=True)
 class AdoptRun(ScriptCall):
     LUA = "runs/adopt_run.lua"
+    SKIPS = ("rights", "types")
     MUST_LAST = True
     where: Where
     token: str
@@ -112,6 +119,7 @@ class AdoptRun(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class CancelRun(ScriptCall):
     LUA = "runs/cancel_run.lua"
+    SKIPS = ("types",)
     where: Where
     id: str
     withdraws: bool

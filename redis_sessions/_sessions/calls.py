@@ -14,6 +14,7 @@ from .._store.types import StoredEvent
 @dataclass(kw_only=True, slots=True)
 class Create(StateWrite):
     LUA = "sessions/create.lua"
+    SKIPS = ("receipt",)
     fence: str
     time: str
     origins: Sequence[Precondition]

@@ -1,7 +1,7 @@
 """A script's keys and arguments, named once: as the fields of a dataclass.
 
-A script reads the fields of its call by name from the module `args`, and the keys of the call's
-owner from the module `keys`. Both modules are generated here, from the annotations:
+A script reads the fields of its call by name from the table `args`, and the keys of the call's
+owner from the table `keys`. Both are generated here, from the annotations:
 
     str, bytes, Literal     a string            Sequence[X]     a table of X
     int, float              a number            X | None        X or nil
@@ -14,7 +14,17 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, NewType, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    NewType,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from .._redis import scripts
 from .keys import Keys
@@ -36,6 +46,11 @@ class ScriptCall:
     """The status words that say the write is stored, and so must reach `wait_replicas`."""
     MUST_LAST: ClassVar[bool | None] = None
     """Whether a server that may evict refuses it. By default, as one that is full does."""
+    SKIPS: ClassVar[tuple[Literal["receipt", "layout", "rights", "types"], ...]] = ()
+    """The opening checks, in lua/preamble/guard.lua, that the script does without.
+
+    One that skips "receipt" runs for a resend too, and answers it by `request.earlier_reply`.
+    """
 
     def waits_for_replicas(self) -> bool:
         return bool(self.APPLIED)
@@ -64,14 +79,27 @@ def encode(call: ScriptCall) -> tuple[list[bytes], list[Any]]:
 
 @functools.cache
 def script_of(kind: Any, with_shebang: bool) -> scripts.Script:
-    reader = "local reader = require 'lib/reader'\n"
-    named = ", ".join(f"{name} = KEYS[own + {n}]" for n, name in enumerate(Keys._fields, 1))
-    generated = {
-        "args": f"{reader}return {_shape(kind).lua}\n",
-        # The call's own keys come first. The keys of anything narrower than the owner are nil.
-        "keys": f"{reader}require 'args'\nlocal own = reader.keys_taken\nreturn {{ {named} }}\n",
-    }
-    return scripts.load(kind.LUA, with_shebang=with_shebang, generated=generated)
+    return scripts.load(kind.LUA, with_shebang=with_shebang, preamble=_preamble(kind))
+
+
+def _preamble(kind: Any) -> str:
+    """Defines the names that every script has in scope, and runs the opening checks."""
+
+    def define(name: str) -> str:
+        return f"local {name} = (function()\n{scripts.read(f'preamble/{name}.lua')}end)()"
+
+    # The call's own keys come first. The keys of anything narrower than the owner are nil.
+    keys = (f"{name} = KEYS[reader.keys_taken + {n}]" for n, name in enumerate(Keys._fields, 1))
+    skips = (f"{check} = true" for check in kind.SKIPS)
+    return f"""{define("reader")}
+local args = {_shape(kind).lua}
+local keys = {{ {", ".join(keys)} }}
+{define("call")}
+{define("request")}
+{define("guard")}
+local reply = guard.opening({{ {", ".join(skips)} }})
+if reply then return reply end
+"""
 
 
 @functools.cache

@@ -50,6 +50,7 @@ class OpenIntent(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class JudgeIntent(ScriptCall):
     LUA = "store/judge_intent.lua"
+    SKIPS = ("layout", "rights", "types")
     intent_id: bytes
     withdrawn: bool
     """By its own writer, who need not wait for the deadline."""
@@ -65,6 +66,7 @@ class FinishIntent(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class ReadVerdict(ScriptCall):
     LUA = "store/read_verdict.lua"
+    SKIPS = ("layout",)
     intent_id: bytes
 
 

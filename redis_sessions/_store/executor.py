@@ -37,6 +37,7 @@ class CheckLayout(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class ClaimLayout(ScriptCall):
     LUA = "store/claim_layout.lua"
+    SKIPS = ("rights", "types")
     MUST_LAST = True
 
 

@@ -31,7 +31,7 @@ class Origin(NamedTuple):
 
 
 class Precondition(NamedTuple):
-    """A head, and the birth that it must still have. See `erased` in lua/lib/guard.lua."""
+    """A head, and the birth that it must still have. See `erased` in lua/preamble/guard.lua."""
 
     head: Key
     birth: str

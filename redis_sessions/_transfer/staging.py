@@ -20,6 +20,7 @@ _SLICE_BYTES = 2**20
 @dataclass(kw_only=True, slots=True)
 class StageEvents(ScriptCall):
     LUA = "transfer/stage_events.lua"
+    SKIPS = ("types",)
     APPLIED = (b"ok", b"duplicate")
     staged_events: Key
     staged_digests: Key

@@ -26,6 +26,7 @@ _releasing: set[asyncio.Task[bool]] = set()
 @dataclass(kw_only=True, slots=True)
 class TakeTurn(ScriptCall):
     LUA = "turns/take_turn.lua"
+    SKIPS = ("rights", "types")
     MUST_LAST = True
     token: str
     lease_ms: int
@@ -37,6 +38,7 @@ class TakeTurn(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class RenewTurn(ScriptCall):
     LUA = "turns/renew_turn.lua"
+    SKIPS = ("layout", "rights", "types")
     APPLIED = ()  # a lost renewal only shortens the lease
     token: str
     lease_ms: int
@@ -45,6 +47,7 @@ class RenewTurn(ScriptCall):
 @dataclass(kw_only=True, slots=True)
 class LeaveTurn(ScriptCall):
     LUA = "turns/leave_turn.lua"
+    SKIPS = ("layout", "rights", "types")
     token: str
 
 

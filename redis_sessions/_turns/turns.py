@@ -43,7 +43,7 @@ class _Claim:
 
     @property
     def fence(self) -> str:
-        """What a write under this claim requires of the turn. lua/lib/guard.lua reads it."""
+        """What a write under this claim requires of the turn. lua/preamble/guard.lua reads it."""
         if self.is_revoked:
             return _NO_HOLDER
         if self.stage == "void":

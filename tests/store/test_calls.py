@@ -28,7 +28,8 @@ def calls(base=ScriptCall):
 
 def test_every_script_has_a_call():
     files = {path.relative_to(LUA).as_posix() for path in LUA.glob("*/*.lua")}
-    assert {name for name in files if not name.startswith(("lib/", "redis/"))} == calls().keys()
+    others = ("lib/", "preamble/", "redis/")
+    assert {name for name in files if not name.startswith(others)} == calls().keys()
 
 
 @pytest.mark.parametrize("path", calls())
@@ -40,8 +41,9 @@ def test_a_script_reads_exactly_the_fields_of_its_call(path):
 
 
 @pytest.mark.parametrize("path", calls())
-def test_a_write_starts_by_looking_for_its_receipt(path):
-    assert script_of(calls()[path], True).writes == ("request.answer()" in (LUA / path).read_text())
+def test_a_script_that_skips_its_receipt_answers_a_resend_itself(path):
+    answers = "request.earlier_reply" in (LUA / path).read_text()
+    assert answers == ("receipt" in calls()[path].SKIPS)
 
 
 def test_the_text_of_a_script_and_of_its_modules_is_left_as_it_is():
@@ -66,11 +68,10 @@ class Echo(ScriptCall):
 
 async def test_each_kind_of_field_arrives_by_name(extremes, monkeypatch):
     echo = """#!lua flags=no-writes
-    local args, keys = require 'args', require 'keys'
     return { 'ok', type(args.absent), args.empty, args.pairs[2].key, args.pairs[2].numbers[2] + 1,
       tostring(args.flag), keys.layout, keys.turn_queue }"""
-    read = scripts._read
-    monkeypatch.setattr(scripts, "_read", lambda path: echo if path == Echo.LUA else read(path))
+    read = scripts.read
+    monkeypatch.setattr(scripts, "read", lambda path: echo if path == Echo.LUA else read(path))
     backend = Backend(extremes.url)
     owner = backend.session(**SESSION)
     pairs = [Pair(owner.key("a"), []), Pair(owner.key("b"), [1, 2])]

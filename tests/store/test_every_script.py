@@ -17,9 +17,11 @@ from redis_sessions import (
     StoreUnavailableError,
 )
 
-# lib/ has no scripts. The one in redis/ is the doctor's, whose tests run on every server.
+# The script in redis/ is the doctor's, whose tests run on every server.
 SCRIPTS = {
-    path.stem for path in REPOSITORY.glob("lua/*/*.lua") if path.parent.name not in ("lib", "redis")
+    path.stem
+    for path in REPOSITORY.glob("lua/*/*.lua")
+    if path.parent.name not in ("lib", "preamble", "redis")
 }
 
 

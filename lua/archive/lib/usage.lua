@@ -1,6 +1,4 @@
 -- What keeps a session out of the archive, however old its last event is.
-local args = require 'args'
-local keys = require 'keys'
 
 local usage = {}
 

@@ -1,5 +1,4 @@
 -- The hash with the owner's artifacts. docs/stored-format.md lists its fields.
-local keys = require 'keys'
 
 local files = { hash = keys.session_artifacts or keys.user_artifacts }
 

@@ -1,6 +1,4 @@
 -- Each item of a user's memory starts with a stamp, by which a reader knows the log up to there.
-local call = require 'lib/call'
-local keys = require 'keys'
 
 local stamps = { LENGTH = 18 }
 

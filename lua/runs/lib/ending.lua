@@ -1,5 +1,4 @@
 -- How runs end. A run ends once, and frees the turn in the same step.
-local call = require 'lib/call'
 local frames = require 'runs/lib/frames'
 local ledger = require 'runs/lib/ledger'
 local turn = require 'lib/turn'

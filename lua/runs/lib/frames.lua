@@ -1,7 +1,5 @@
 -- The one stream of all a session's frames. An entry's id is "<number>-<keeper's token>". Numbers
 -- are consecutive, which is how a follower proves that it missed nothing.
-local args = require 'args'
-local call = require 'lib/call'
 local ledger = require 'runs/lib/ledger'
 
 local where = args.where

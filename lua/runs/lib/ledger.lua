@@ -2,9 +2,6 @@
 --
 -- Runs are numbered in order of acceptance. An unfinished one has a keeper: the token of the
 -- process that answers for it, until `kept_until`. That token is also its claim to the turn.
-local args = require 'args'
-local call = require 'lib/call'
-local keys = require 'keys'
 
 local where = args.where
 local ledger = {}

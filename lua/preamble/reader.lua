@@ -1,5 +1,5 @@
--- Takes a call's keys and arguments in order. Only the generated modules `args` and `keys` use it:
--- _store/calls.py writes them from the fields of the call's Python class.
+-- Takes a call's keys and arguments in order. Only the code behind `args` and `keys` uses it, which
+-- _store/calls.py writes from the fields of the call's Python class.
 local reader = { keys_taken = 0 }
 
 local taken = 1 -- ARGV[1] is the service's settings

@@ -1,6 +1,4 @@
 -- Redis cannot roll back, so whatever could stop a write halfway is ruled out before it starts.
-local call = require 'lib/call'
-local keys = require 'keys'
 
 local guard = {}
 
@@ -39,12 +37,22 @@ local function wrong_state_type()
     or wrong_type(keys.app_feed, 'stream') or wrong_type(keys.pointers, 'stream')
 end
 
--- The reply that refuses this write, or nil. `changes` are its changes, if it may have none.
-function guard.refusal(changes)
-  return call.disagreement()
-    or (call.settings.check_rights and forbidden())
-    or wrong_index_type()
-    or (not (changes and #changes == 0) and wrong_state_type())
+-- An append that changes no state is the commonest write, and needs only the indexes.
+local function wrong_types(write)
+  local has_no_changes = write.changes and #write.changes == 0
+  return wrong_index_type() or (not has_no_changes and wrong_state_type())
+end
+
+-- Runs before every script. Returns the reply to give in place of running it, if there is one.
+-- `skips` has the names in the SKIPS of the call's Python class.
+function guard.opening(skips)
+  if not WRITES then return not skips.layout and call.disagreement() end
+  local refusal = request.refusal()
+  if refusal then return refusal end
+  if request.earlier_reply then return not skips.receipt and request.earlier_reply end
+  return (not skips.layout and call.disagreement())
+    or (not skips.rights and call.settings.check_rights and forbidden())
+    or (not skips.types and wrong_types(args))
 end
 
 -- Whether a fence stops the write. A token requires the turn; '~' before it also allows a free one.

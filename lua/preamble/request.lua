@@ -3,8 +3,6 @@
 -- The client sends a request again when it gets no reply, so an earlier sending may arrive at any
 -- time. Each sending carries the request's deadline, by this server's clock, and the number of
 -- sendings before it that got no reply. They share one receipt, which outlives the deadline.
-local call = require 'lib/call'
-local keys = require 'keys'
 
 local request = {}
 
@@ -16,8 +14,9 @@ local function write_receipt(...)
   redis.call('PEXPIREAT', keys.receipt, math.max(deadline, call.now) + call.settings.receipt_ttl)
 end
 
--- The reply for a sending that must not run, or nil. Every script that writes starts with this.
-function request.answer()
+-- The reply for a sending that is late or void, or nil. If an earlier sending has concluded, this
+-- sets `request.earlier_reply`.
+function request.refusal()
   local receipt = redis.call('HMGET', keys.receipt, 'unanswered', 'status', 'detail')
   local status = receipt[2]
   if not status and (call.now > deadline or unanswered < tonumber(receipt[1] or 0)) then
@@ -28,7 +27,7 @@ function request.answer()
   if unanswered > 0 then
     write_receipt('unanswered', unanswered)
   end
-  return status and { status, receipt[3] } or nil
+  request.earlier_reply = status and { status, receipt[3] } or nil
 end
 
 -- Returns the reply, and keeps it for a later sending. For writes that must not be repeated.

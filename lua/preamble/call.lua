@@ -1,5 +1,4 @@
--- What every script starts from: the service's settings, the server's clock and the slot's layout.
-local keys = require 'keys'
+-- The service's settings, the server's clock and the slot's layout.
 
 local call = {}
 
