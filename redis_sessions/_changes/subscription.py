@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from .._backend import Backend
 from .._codec.cursors import from_cursor, to_cursor
+from .._common import tasks
 from .._common.errors import FeedGapError, StoreUnavailableError
 from .._common.options import milliseconds
 from .._redis.pubsub import Listener
@@ -84,7 +85,7 @@ class Subscription:
     async def _running(self) -> AsyncIterator[None]:
         listener = Listener(self._hear, self._resume)
         async with self._backend.pubsub.listening(listener, self._channels):
-            repairs = asyncio.create_task(self._repair_forever())
+            repairs = tasks.supervise(self._repair_forever, "repair a subscription")
             try:
                 # Only for speed: the streams would supply what pub/sub missed.
                 with contextlib.suppress(TimeoutError):

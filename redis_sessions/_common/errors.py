@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from google.adk.errors import StaleSessionError
+from google.adk import errors as adk_errors
 from google.adk.errors.session_not_found_error import SessionNotFoundError
 
 
@@ -10,7 +10,33 @@ class RedisSessionsError(Exception):
     """The base of every error that this package defines."""
 
 
-class StateConflictError(RedisSessionsError, StaleSessionError):
+class WriteError(Exception):
+    """Its message says what went wrong, and then what became of the write.
+
+    Whoever reports on more than that one write, such as a whole turn, uses `problem` alone.
+    """
+
+    @property
+    def problem(self) -> str:
+        return super().__str__().rstrip(".") + "."
+
+    @property
+    def effect(self) -> str:
+        return "Nothing was written."
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.effect}"
+
+
+class StaleSessionError(WriteError, adk_errors.StaleSessionError):
+    """ADK's error of this name, as a refused append raises it."""
+
+    @property
+    def effect(self) -> str:
+        return "Nothing was written; reload the session."
+
+
+class StateConflictError(RedisSessionsError, WriteError, adk_errors.StaleSessionError):
     """A key's policy refused the write, and nothing was stored. `keys` names the keys."""
 
     def __init__(self, message: str, keys: Iterable[str] = ()) -> None:
@@ -30,20 +56,24 @@ class FeedGapError(RedisSessionsError):
     """Changes may have been missed. Subscribe afresh, then reload the state."""
 
 
-class StoreUnavailableError(RedisSessionsError):
+class StoreUnavailableError(RedisSessionsError, WriteError):
     """Redis did not complete the call. `may_have_landed` says whether it may have been applied."""
 
     def __init__(self, message: str, may_have_landed: bool = False) -> None:
         super().__init__(message)
         self.may_have_landed = may_have_landed
 
-    def __str__(self) -> str:
-        outcome = "The write may have landed." if self.may_have_landed else "Nothing was written."
-        return f"{super().__str__().rstrip('.')}. {outcome}"
+    @property
+    def effect(self) -> str:
+        return "The write may have landed." if self.may_have_landed else super().effect
 
 
-class StoreFullError(RedisSessionsError):
+class StoreFullError(RedisSessionsError, WriteError):
     """Redis is out of memory, and nothing was written. Reads and deletes still work."""
+
+
+class ForeignDataError(RedisSessionsError, WriteError):
+    """One of our keys holds another program's data."""
 
 
 class DamagedSessionError(RedisSessionsError):

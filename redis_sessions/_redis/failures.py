@@ -43,7 +43,7 @@ def raise_if_lasting(
     if isinstance(error, redis_errors.OutOfMemoryError):
         if not may_have_landed:
             raise StoreFullError(
-                f"Redis at {endpoint} is out of memory; nothing was written. "
+                f"Redis at {endpoint} is out of memory. "
                 "Delete sessions, set a ttl or raise maxmemory."
             ) from None
         cause = "ran out of memory during a retry"

@@ -11,6 +11,7 @@ from redis.backoff import EqualJitterBackoff
 from redis.crc import key_slot
 from redis.exceptions import NoPermissionError, RedisError
 
+from .._common import tasks
 from . import transport
 from .client import Client
 from .transport import PubSubConnection
@@ -83,7 +84,7 @@ class _Subscriber:
             if channel in self._live:
                 listener.resume(channel)
         self._wanted_changed.set()
-        self._task = self._task or asyncio.create_task(self._stay_connected())
+        self._task = self._task or tasks.supervise(self._stay_connected, "listen to pub/sub")
 
     def remove(self, listener: Listener, channels: Iterable[bytes]) -> None:
         for channel in channels:
@@ -111,8 +112,9 @@ class _Subscriber:
                 warned = True
             except* (RedisError, OSError):
                 pass
-            failures = 0 if self._live else failures + 1
-            self._live.clear()
+            finally:
+                failures = 0 if self._live else failures + 1
+                self._live.clear()
             await asyncio.sleep(_BACKOFF.compute(min(failures, 20)))
 
     async def _listen(self, attempt: int) -> None:
@@ -127,10 +129,9 @@ class _Subscriber:
         async with asyncio.timeout(self._client.silence_seconds):
             connection = await transport.current().connect_pubsub(self._client.endpoint, address)
         try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._receive(connection))
-                tasks.create_task(self._keep_subscribed(connection))
-                tasks.create_task(self._keep_probing(connection))
+            async with asyncio.TaskGroup() as group:
+                for part in self._receive, self._keep_subscribed, self._keep_probing:
+                    group.create_task(part(connection), name=f"pub/sub {part.__name__}")
         finally:
             await connection.close()
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from redis.exceptions import AuthenticationError, ConnectionError, RedisError
 
+from .._common import tasks
 from . import transport
 from .connection import Command
 from .endpoint import Address, Endpoint
@@ -86,7 +87,7 @@ class _Discovered(Topology):
             for ended in [other for other in list(self._discoveries) if other.is_closed()]:
                 self._discoveries.pop(ended, None)
             self._discoveries[loop] = _Discovery(
-                loop.create_task(self._discover()), time.monotonic()
+                tasks.spawn(self._discover(), "find the primaries"), time.monotonic()
             )
         return self._discoveries[loop]
 
@@ -97,8 +98,8 @@ class _Discovered(Topology):
         try:
             while unasked or asking:
                 if unasked:
-                    asking[asyncio.create_task(self._learn_from(unasked[0]))] = unasked[0]
-                    del unasked[0]
+                    informant = unasked.pop(0)
+                    asking[tasks.spawn(self._learn_from(informant), "ask a node")] = informant
                 timeout = _HEDGE_SECONDS if unasked else None
                 done, _ = await asyncio.wait(asking, timeout=timeout, return_when="FIRST_COMPLETED")
                 for task in done:

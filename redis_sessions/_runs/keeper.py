@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from google.adk.runners import Runner
 from google.adk.sessions import Session
 
 from .._common import telemetry
-from .._common.errors import RedisSessionsError, StoreUnavailableError, TurnLostError
+from .._common.errors import RedisSessionsError, StoreUnavailableError, TurnLostError, WriteError
 from .._sessions.service import RedisSessionService, backend_of, turns_of
 from .._store import origins
 from .._turns.lease import Lease
@@ -34,7 +33,6 @@ T = TypeVar("T")
 _CHECK_SECONDS = 0.5
 _TURN_POLL_SECONDS = 0.025  # a turn that is no run does not announce its end
 _HAND_OVER_SECONDS = 1.0
-_CLAIM_OF_NO_EFFECT = re.compile(r"[;.]? ?[Nn]othing was written[^.]*\.?")
 
 
 @dataclass
@@ -337,9 +335,10 @@ class Keeper:
 
 def describe(error: Exception) -> str:
     """The store's errors speak of one write, but the turn's earlier events are stored."""
-    text, claimed = _CLAIM_OF_NO_EFFECT.subn(".", str(error))
-    ending = " The turn stopped there; its earlier events are stored." if claimed else ""
-    return f"{type(error).__name__}: {text}{ending}"
+    if isinstance(error, WriteError):
+        text = f"{error.problem} The turn stopped there; its earlier events are stored."
+        return f"{type(error).__name__}: {text}"
+    return f"{type(error).__name__}: {error}"
 
 
 async def _despite_outages(step: Callable[[], Awaitable[T]], *passing: type[Exception]) -> T:

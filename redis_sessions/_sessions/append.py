@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from google.adk.errors import StaleSessionError
 from google.adk.events import Event
 from google.adk.sessions import Session
 
@@ -14,7 +13,7 @@ from .._archive.restoring import restore
 from .._backend import Backend
 from .._codec.events import with_delta
 from .._codec.values import pack
-from .._common.errors import not_found
+from .._common.errors import StaleSessionError, not_found
 from .._common.locks import KeyedLocks
 from .._state import adk_writes, first_offers, refresh
 from .._state.merge import MISSING
@@ -286,6 +285,5 @@ def _stale(owner: Owner, marker: Marker, epoch: str, last: str) -> StaleSessionE
     else:
         cause = "another writer has appended to it"
     return StaleSessionError(
-        f"The session {owner.session!r} has been modified in storage since it was loaded: "
-        f"{cause}. Nothing was written; reload it."
+        f"The session {owner.session!r} has been modified in storage since it was loaded: {cause}"
     )

@@ -36,7 +36,7 @@ _OVERWRITTEN_DESPITE = (
     "A write to the state key %r may have been overwritten despite the key's policy: two writers "
     "changed the same part of it, or a request's stateDelta replaced it. This is logged once."
 )
-_REMEDY = "Nothing was written; reload the session, and decide again in a new Event."
+_REMEDY = "Reload the session, and decide again in a new Event"
 
 _Earlier = dict[str, tuple[Any, Any]]
 """For each key that a write has set so far: the value submitted, and the one to be stored."""
@@ -251,7 +251,7 @@ def _clash(key: str, ours: Any) -> StateConflictError:
         )
     return StateConflictError(
         f"The state key {key!r} was modified in storage or by a parallel call after this writer "
-        f"had read it, and the two changes clash. {advice}. Nothing was written.",
+        f"had read it, and the two changes clash. {advice}",
         [key],
     )
 

@@ -12,8 +12,8 @@ from google.adk.errors.session_not_found_error import SessionNotFoundError
 from .._common.deadline import Deadline
 from .._common.errors import (
     DamagedSessionError,
+    ForeignDataError,
     FormatVersionError,
-    RedisSessionsError,
     StoreUnavailableError,
     missing_key,
     turn_lost,
@@ -191,9 +191,9 @@ class Executor:
             case "wrong_key", [key_id]:
                 raise missing_key(key_id.decode(), has_keys=self._has_keys)
             case "wrong_type", [key]:
-                raise RedisSessionsError(
-                    f"The Redis key {key.decode()} holds another program's data; "
-                    "nothing was written. Choose another prefix."
+                raise ForeignDataError(
+                    f"The Redis key {key.decode()} holds another program's data. "
+                    "Choose another prefix."
                 )
             case "forbidden", [command]:
                 raise StoreUnavailableError(

@@ -139,7 +139,7 @@ async def test_full_memory_refuses_whole_writes_and_allows_reads_and_deletes(
             service.create_session(**USER),
             service.update_state(**USER, remove=["user:k"]),
         ):
-            with pytest.raises(StoreFullError, match="nothing was written"):
+            with pytest.raises(StoreFullError, match="Nothing was written"):
                 await call
         assert backend.data() == before
         async with service.turn(**SESSION):

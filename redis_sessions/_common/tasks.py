@@ -1,0 +1,63 @@
+"""The one place that starts background tasks, so that each has a name and none dies unnoticed."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Any, TypeVar
+
+logger = logging.getLogger("redis_sessions")
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2.0
+
+# An event loop keeps only weak references to its tasks.
+_unfinished: set[asyncio.Task[Any]] = set()
+
+
+def spawn(work: Coroutine[Any, Any, T], name: str, *, is_detached: bool = False) -> asyncio.Task[T]:
+    """For work that ends by itself. Its result or its error is for whoever awaits it.
+
+    A detached task is no part of the request, the span or the turn that happened to start it.
+    """
+    context = contextvars.Context() if is_detached else None
+    task = asyncio.create_task(work, name=f"redis-sessions: {name}", context=context)
+    _unfinished.add(task)
+    task.add_done_callback(_forget)
+    return task
+
+
+def supervise(
+    work: Callable[[], Awaitable[None]], name: str, *, is_detached: bool = False
+) -> asyncio.Task[None]:
+    """For work that nobody awaits. If it raises, that is logged and it is started again."""
+
+    async def restart_on_error() -> None:
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                return await work()
+            except Exception:
+                logger.exception("The background task %r failed, and is started again.", name)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    return spawn(restart_on_error(), name, is_detached=is_detached)
+
+
+@contextlib.contextmanager
+def alongside(work: Callable[[], Awaitable[None]], name: str) -> Iterator[None]:
+    """Supervises `work` for as long as the block lasts."""
+    task = supervise(work, name)
+    try:
+        yield
+    finally:
+        task.cancel()
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _unfinished.discard(task)
+    if not task.cancelled():
+        task.exception()  # its caller may have given up, and asyncio would then warn of it
