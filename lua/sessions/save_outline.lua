@@ -7,7 +7,7 @@ local slices = require 'lib/slices'
 
 local session, problem = head.open(keys)
 if not session then return { problem } end
-if session.archived or not slices.has(keys.events, session, args.last) then
+if session.archived or not slices.has(session, args.last) then
   return { 'missing' }
 end
 

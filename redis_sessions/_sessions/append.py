@@ -1,6 +1,6 @@
 """Appends events: all or none, once each, and only from a Session that is up to date."""
 
-import functools
+import contextlib
 import json
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ from .._codec.values import pack
 from .._common.errors import StaleSessionError, not_found
 from .._common.locks import KeyedLocks
 from .._state import adk_writes, first_offers, refresh
+from .._state.contention import Contender
 from .._state.merge import MISSING
 from .._state.operations import State
 from .._state.records import Cause, Stored
 from .._state.revision import UNKNOWN, Marker, Seen
 from .._state.tracked import TrackedState
 from .._store import origins
-from .._store.executor import ArchivedError
 from .._store.keys import Owner
 from .._store.types import (
     Change,
@@ -73,7 +73,6 @@ class Appender:
         self._state = state
         self._records = state.records
         self._policies = state.policies
-        self._contention = state.contention
         self._turns = turns
         self._reader = reader
         self._cache = cache
@@ -118,9 +117,7 @@ class Appender:
             count = -1 if marker.last == UNKNOWN else position_of(marker.last)
             known = refresh.known_versions(session.state, marker)
             progress = _Progress(owner, write, marker, count, seen, batch, [], {}, known)
-            while copy := await self._send_all(progress, keys):
-                with write.deadline.paused():
-                    await restore(self._backend, owner, copy)
+            await self._send_all(progress, keys)
             drafts.apply(session, events, progress.reached)
             self._update_marker(session, progress)
         finally:
@@ -144,21 +141,32 @@ class Appender:
         if progress.reached:
             marker.put_on(session)
 
-    async def _send_all(self, progress: _Progress, keys: list[str]) -> str | None:
-        """Returns the copy in SQL if the session is archived. It then holds no lock or intent."""
-        attempt = functools.partial(self._send, progress)
-        try:
-            if keys:
-                await self._contention.retry(progress.owner, keys, progress.write.deadline, attempt)
-            else:  # there is nothing to contend for, and each attempt leaves fewer events
-                while not await attempt():
-                    pass
-        except ArchivedError as archived:
-            return archived.copy
-        return None
+    async def _send_all(self, progress: _Progress, keys: list[str]) -> None:
+        owner, deadline = progress.owner, progress.write.deadline
+        contender = Contender(self._state.contention_queues, owner, keys, deadline)
+        with contextlib.closing(contender):
+            while progress.unsent:
+                if keys:
+                    await contender.ready()
+                outcome, packed, changes = await self._send(progress)
+                match outcome.status:
+                    case "ok":
+                        self._note_stored(progress, outcome, packed, changes)
+                    case "duplicate":
+                        self._skip_stored(progress, outcome.details[0])
+                    case "conflict":
+                        self._note_rivals(progress, outcome.details[0])
+                    case "archived":
+                        contender.close()  # others must not queue behind a restore
+                        with deadline.paused():
+                            await restore(self._backend, owner, outcome.details[0].decode())
+                    case "stale":
+                        raise _stale(owner, progress.marker, *map(bytes.decode, outcome.details))
+                    case _:
+                        raise not_found(owner.session)
 
-    async def _send(self, progress: _Progress) -> bool:
-        """One attempt. Returns whether nothing is left to store."""
+    async def _send(self, progress: _Progress) -> tuple[Outcome, list[bytes], list[Change]]:
+        """One attempt. Returns the reply, and the packed events and the changes that it is to."""
         owner, write, marker = progress.owner, progress.write, progress.marker
         packed, stored, changes = self._encode(progress)
 
@@ -176,28 +184,22 @@ class Appender:
             return self._backend.cross_slot.write(call, owner, write.deadline)
 
         outcome = await self._turns.fenced(owner, send)
-        match outcome.status:
-            case "ok":
-                before = marker.last
-                for each in progress.unsent:
-                    self._advance(progress, each, write.id)
-                self._cache.extend(owner, before, marker.last, packed)
-                progress.changed_scopes = [change.scope for change in changes]
-                if len(outcome.details) > 1:  # a receipt has no state
-                    progress.refreshed = outcome.details[1]
-                if changes:
-                    self._report(outcome.details[0])
-                    self._report(outcome.overwritten_app_keys)
-                return True
-            case "duplicate":
-                self._skip_stored(progress, outcome.details[0])
-                return not progress.unsent
-            case "conflict":
-                self._note_rivals(progress, outcome.details[0])
-                return False
-            case "stale":
-                raise _stale(owner, marker, *(text.decode() for text in outcome.details))
-        raise not_found(owner.session)
+        return outcome, packed, changes
+
+    def _note_stored(
+        self, progress: _Progress, outcome: Outcome, packed: list[bytes], changes: list[Change]
+    ) -> None:
+        before = progress.marker.last
+        for each in progress.unsent:
+            self._advance(progress, each, progress.write.id)
+        progress.unsent = []
+        self._cache.extend(progress.owner, before, progress.marker.last, packed)
+        progress.changed_scopes = [change.scope for change in changes]
+        if len(outcome.details) > 1:  # a receipt has no state
+            progress.refreshed = outcome.details[1]
+        if changes:
+            self._report(outcome.details[0])
+            self._report(outcome.overwritten_app_keys)
 
     def _encode(self, progress: _Progress) -> tuple[list[bytes], list[StoredEvent], list[Change]]:
         owner, position = progress.owner, progress.count

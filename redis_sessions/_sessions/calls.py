@@ -67,19 +67,12 @@ class SetTtl(ScriptCall):
 class ReadSession(ScriptCall):
     LUA = "sessions/read_session.lua"
     recent: int | None
-    since: float | None
-    by_outline: bool
-    cached_first: int
+    since: float | None = None
+    by_outline: bool = False
+    cached_first: int = 0
     """The position of the first event that the caller has cached."""
-    cached_last: str
+    cached_last: str = ""
     """The id of the last one, or ""."""
-
-
-@dataclass(kw_only=True, slots=True)
-class ReadEvents(ScriptCall):
-    LUA = "sessions/read_events.lua"
-    first: int
-    last: int
 
 
 class Range(NamedTuple):
@@ -90,8 +83,8 @@ class Range(NamedTuple):
 
 
 @dataclass(kw_only=True, slots=True)
-class ReadEventRanges(ScriptCall):
-    LUA = "sessions/read_event_ranges.lua"
+class ReadEvents(ScriptCall):
+    LUA = "sessions/read_events.lua"
     anchor: str
     """The id of an event at or after all of them, which proves that they are of one history."""
     ranges: Sequence[Range]

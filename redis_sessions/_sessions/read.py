@@ -22,11 +22,10 @@ from .._common.batches import in_batches
 from .._common.errors import not_found
 from .._state.operations import State
 from .._store.calls import ScriptCall
-from .._store.executor import ArchivedError
 from .._store.keys import Owner
-from .._store.types import Outcome, birth_of, position_of, write_of
+from .._store.types import Outcome, birth_of, position_of
 from .cache import CachedEvents, EventCache
-from .calls import Range, ReadEventRanges, ReadEvents, ReadSession
+from .calls import Range, ReadEvents, ReadSession
 from .snapshot import AnySession, Snapshot, build_session
 
 logger = logging.getLogger("redis_sessions")
@@ -51,18 +50,6 @@ class Found(NamedTuple):
     """If it read by one, and the session has one."""
 
 
-class _Slice(NamedTuple):
-    """Consecutive events, as many as one reply carries."""
-
-    previous_write: str
-    last: str
-    payloads: list[bytes]
-
-    @classmethod
-    def parse(cls, fields: Sequence[Any]) -> "_Slice":
-        return cls(fields[0].decode(), fields[1].decode(), fields[2])
-
-
 class _Reading(NamedTuple):
     """The reply of read_session.lua: a snapshot, a verdict on the cache and the first slice."""
 
@@ -70,7 +57,8 @@ class _Reading(NamedTuple):
     first: int
     """The position of the first event wanted."""
     cache: str
-    slice: _Slice
+    payloads: list[bytes]
+    outline: bytes
 
 
 class SessionReader:
@@ -128,12 +116,10 @@ class SessionReader:
             if outcome.status == "missing":
                 self._cache.forget(owner)
                 return None
-            *fields, app_records, first, verdict, part, outline = outcome.details
-            snapshot = Snapshot.parse(fields, await self._state.app_records(owner, app_records))
-            reading = _Reading(snapshot, first, verdict.decode(), _Slice.parse(part))
+            reading = await self._parse(owner, outcome)
             items = await self._gather(owner, reading, entry)
             if items is not None:
-                return Found(snapshot, await self.hand_out(items), outline)
+                return Found(reading.snapshot, await self.hand_out(items), reading.outline)
 
     async def items_at(
         self, owner: Owner, positions: Sequence[int], anchor: str
@@ -141,8 +127,7 @@ class SessionReader:
         """Decoded events, or None if the session no longer has the event with the id `anchor`."""
         items: list[Any] = []
         while wanted := positions[len(items) : len(items) + _SLICE_EVENTS]:
-            call = ReadEventRanges(anchor=anchor, ranges=_ranges(wanted))
-            outcome = await self._run(call, owner)
+            outcome = await self._run(ReadEvents(anchor=anchor, ranges=_ranges(wanted)), owner)
             if outcome.status != "ok":
                 return None
             items += await self._decode(owner, wanted, outcome.details[0])
@@ -163,15 +148,22 @@ class SessionReader:
         if position_of(last) == 0:
             return Page([], None)
         first = max(1, position_of(last) - limit + 1)
-        start = await self._slice(owner, first, position_of(last))
-        if start is None:
+        call = ReadEvents(anchor=last, ranges=[Range(first, position_of(last))])
+        start = await self._run(call, owner)
+        if start.status == "missing":
             raise not_found(owner.session)
-        items = await self._complete(owner, first, start, last)
+        is_same = start.status == "ok"
+        items = await self._complete(owner, first, start.details[0], last) if is_same else None
         if items is None:
             raise StaleSessionError(f"The {owner} was replaced since its first page was read")
-        before = f"{first - 1}-{start.previous_write}"
+        before = f"{first - 1}-{start.details[1].decode()}"
         events = await self.hand_out(items)
         return Page(events[::-1], to_cursor(subject, before) if first > 1 else None)
+
+    async def _parse(self, owner: Owner, outcome: Outcome) -> _Reading:
+        _, *fields, app_records, first, verdict, payloads, outline = outcome.details
+        snapshot = Snapshot.parse(fields, await self._state.app_records(owner, app_records))
+        return _Reading(snapshot, first, verdict.decode(), payloads, outline)
 
     async def _cached(self, owner: Owner, entry: CachedEvents, start: int) -> list[Any]:
         """The items of `entry` from `start` on, all decoded."""
@@ -195,7 +187,7 @@ class SessionReader:
         """The cached events that are wanted, with those before and after them."""
         last = reading.snapshot.last
         cached = await self._cached(owner, entry, max(0, reading.first - entry.first))
-        newer = await self._complete(owner, entry.first + entry.length, reading.slice, last)
+        newer = await self._complete(owner, entry.first + entry.length, reading.payloads, last)
         older = await self.items_at(owner, range(reading.first, entry.first), last)
         if newer is None or older is None:
             return None
@@ -224,7 +216,7 @@ class SessionReader:
                     owner,
                 )
             entry = None
-        fetched = await self._complete(owner, reading.first, reading.slice, last)
+        fetched = await self._complete(owner, reading.first, reading.payloads, last)
         # A short tail must not push a whole history out of the cache.
         if fetched is not None and (
             reading.first == 1 or len(fetched) > (entry.length if entry else 0)
@@ -234,33 +226,17 @@ class SessionReader:
         return fetched
 
     async def _complete(
-        self, owner: Owner, first: int, part: _Slice, last: str
+        self, owner: Owner, first: int, payloads: Sequence[bytes], last: str
     ) -> list[Any] | None:
-        """Decodes `part` and fetches the rest, up to `last`. None if they do not lead there."""
-        items: list[Any] = []
-        if first > position_of(last):
-            return items
-        while part.payloads:
-            items += await self._decode(owner, itertools.count(first + len(items)), part.payloads)
-            if first + len(items) > position_of(last):
-                return items if part.last == last else None
-            following = await self._slice(owner, first + len(items), position_of(last))
-            if following is None or following.previous_write != write_of(part.last):
-                break
-            part = following
-        return None
+        """Decodes the slice that starts at `first`, and fetches the rest up to the event `last`."""
+        items = await self._decode(owner, itertools.count(first), payloads)
+        rest = await self.items_at(owner, range(first + len(items), position_of(last) + 1), last)
+        return None if rest is None else items + rest
 
     async def _run(self, call: ScriptCall, owner: Owner) -> Outcome:
-        while True:
-            try:
-                return await self._backend.executor.run(call, owner)
-            except ArchivedError as archived:
-                copy = archived.copy
-            await restoring.restore(self._backend, owner, copy)
-
-    async def _slice(self, owner: Owner, first: int, last: int) -> _Slice | None:
-        outcome = await self._run(ReadEvents(first=first, last=last), owner)
-        return None if outcome.status == "missing" else _Slice.parse(outcome.details[0])
+        while (outcome := await self._backend.executor.run(call, owner)).status == "archived":
+            await restoring.restore(self._backend, owner, outcome.details[0].decode())
+        return outcome
 
     async def _decode(
         self, owner: Owner, positions: Iterable[int], payloads: Sequence[bytes]

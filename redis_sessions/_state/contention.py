@@ -1,8 +1,7 @@
 """Keeps writers that compete for one key from spinning."""
 
 import asyncio
-import itertools
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Sequence
 
 from redis.backoff import EqualJitterBackoff
 
@@ -14,30 +13,40 @@ from .._store.keys import Owner
 _BACKOFF = EqualJitterBackoff(cap=0.01, base=0.001)
 
 
-class Contention:
-    """Repeats a compare-and-set. Losers on one event loop queue, rather than all racing again."""
+class Contender:
+    """One call that repeats a compare-and-set. Losers queue, rather than all racing again.
 
-    def __init__(self) -> None:
-        self._locks = KeyedLocks()
+    Await `ready` before each attempt, and close it after the last.
+    """
 
-    async def retry(
-        self,
-        owner: Owner,
-        keys: Iterable[str],
-        deadline: Deadline,
-        attempt: Callable[[], Awaitable[bool]],
+    def __init__(
+        self, queues: KeyedLocks, owner: Owner, keys: Sequence[str], deadline: Deadline
     ) -> None:
         user = None if any(key.startswith("app:") for key in keys) else owner.user
-        queue = asyncio.get_running_loop(), owner.app, user  # a blocked loop holds up no other
+        # By event loop, as a blocked loop must not hold up the others.
+        self._queue = asyncio.get_running_loop(), owner.app, user
+        self._queues = queues
+        self._deadline = deadline
+        self._has_tried = False
+        self._attempts_in_queue = 0
+
+    async def ready(self) -> None:
+        is_new, self._has_tried = not self._has_tried, True
         # Newcomers join a queue that has formed, or a busy one could starve those in it.
-        if not self._locks.is_held(queue) and await attempt():
+        if is_new and not self._queues.is_held(self._queue):
             return
-        async with self._locks.hold(queue, deadline):
-            for losses in itertools.count():
-                if deadline.left() <= 0:
-                    raise StoreUnavailableError("Other writers kept winning until call_timeout")
-                if await attempt():
-                    return
-                # Waiting makes what we know older, so only every third attempt waits.
-                if losses % 3 == 2:
-                    await asyncio.sleep(_BACKOFF.compute(min(losses // 3, 20)))
+        losses = self._attempts_in_queue
+        if not losses:
+            await self._queues.acquire(self._queue, self._deadline)
+        self._attempts_in_queue += 1
+        # Waiting makes what we know older, so only every third attempt waits.
+        if losses and losses % 3 == 0:
+            await asyncio.sleep(_BACKOFF.compute(min(losses // 3 - 1, 20)))
+        if self._deadline.left() <= 0:
+            raise StoreUnavailableError("Other writers kept winning until call_timeout")
+
+    def close(self) -> None:
+        """Leaves the queue. A further attempt is a newcomer's."""
+        if self._attempts_in_queue:
+            self._queues.release(self._queue)
+        self._has_tried, self._attempts_in_queue = False, 0

@@ -1,5 +1,7 @@
 """Reads and changes state from outside a turn, with no event."""
 
+import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,11 +12,12 @@ from .._common import telemetry
 from .._common.deadline import Deadline
 from .._common.errors import not_found
 from .._common.limits import check_key_count
+from .._common.locks import KeyedLocks
 from .._store import origins
 from .._store.keys import Owner
 from .._store.types import Change, Outcome, Records, Write
 from .calls import ReadState, Update
-from .contention import Contention
+from .contention import Contender
 from .policies import Policies, plain_result
 from .records import TEMP_PREFIX, Cause, Edit, RecordCodec, Stored, scope_of, storable, storable_key
 from .revision import ABSENT
@@ -30,7 +33,7 @@ class State:
         self._backend = backend
         self.records = RecordCodec(backend.envelope, backend.options.max_event_bytes)
         self.policies = Policies(backend.options.conflicts)
-        self.contention = Contention()
+        self.contention_queues = KeyedLocks()
         self.views = Views(self.records, self.policies, backend.options.cache_bytes // 8)
 
     def tracked(self, session: Owner, birth: str, view: View) -> TrackedState:
@@ -113,21 +116,17 @@ class State:
         home = self.owner_of(owner, key)
         found = await self.read_records(home, key, write.deadline)
         current = self.records.decode(home, found).get(key)
-        value = None
-
-        async def attempt() -> bool:
-            nonlocal current, value
-            value = plain_result("change", change(current.value if current else None))
-            edit = Edit(key, value, "require", current.version if current else ABSENT)
-            outcome = await self._write_edits(owner, write, [edit])
-            if outcome.status != "conflict":
-                return True
-            telemetry.conflicts.add(1, {"policy": "modify_state"})
-            current = self.records.decode(owner, outcome.details[0]).get(key)
-            return False
-
-        await self.contention.retry(owner, [key], write.deadline, attempt)
-        return value
+        contender = Contender(self.contention_queues, owner, [key], write.deadline)
+        with contextlib.closing(contender):
+            while True:
+                await contender.ready()
+                value = plain_result("change", change(current.value if current else None))
+                edit = Edit(key, value, "require", current.version if current else ABSENT)
+                outcome = await self._write_edits(owner, write, [edit])
+                if outcome.status != "conflict":
+                    return value
+                telemetry.conflicts.add(1, {"policy": "modify_state"})
+                current = self.records.decode(owner, outcome.details[0]).get(key)
 
     async def write(self, owner: Owner, write: Write, changes: Sequence[Change]) -> Outcome:
         cross_slot = self._backend.cross_slot
@@ -139,9 +138,11 @@ class State:
             sets_keys=sets_keys,
             origins=await origins.preconditions(self._backend.executor, owner),
         )
-        outcome = await cross_slot.when_free(
-            owner, write.deadline, lambda: cross_slot.write(call, owner, write.deadline)
-        )
+        for attempt in itertools.count():
+            outcome = await cross_slot.write(call, owner, write.deadline)
+            if outcome.status != "busy":
+                break
+            await cross_slot.make_way(owner, outcome.details[0], write.deadline, attempt)
         if outcome.status == "missing":
             raise not_found(owner.session)
         return outcome

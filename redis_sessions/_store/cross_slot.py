@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -84,21 +84,16 @@ class CrossSlot:
             return self._write_with_intent(call, owner, deadline)
         return self._executor.run(call, owner, deadline)
 
-    async def when_free(
-        self, app: Owner, deadline: Deadline, send: Callable[[], Awaitable[Outcome]]
-    ) -> Outcome:
-        """Sends until no other writer's intent is in the way."""
-        for attempt in itertools.count():
-            outcome = await send()
-            if outcome.status != "busy":
-                break
-            if deadline.left() <= 0:
-                raise StoreUnavailableError(f"Other writers kept the state of {app.app!r} busy")
-            with failing_as(may_have_landed=False):
-                settled = await self._settle(app, outcome.details[0], deadline)
-            if not settled:
-                await asyncio.sleep(_BACKOFF.compute(min(attempt, 20)))
-        return outcome
+    async def make_way(
+        self, app: Owner, pending: Sequence[bytes], deadline: Deadline, attempt: int
+    ) -> None:
+        """Settles another writer's intent that is in the way, or else waits a little for it."""
+        if deadline.left() <= 0:
+            raise StoreUnavailableError(f"Other writers kept the state of {app.app!r} busy")
+        with failing_as(may_have_landed=False):
+            settled = await self._settle(app, pending, deadline)
+        if not settled:
+            await asyncio.sleep(_BACKOFF.compute(min(attempt, 20)))
 
     async def is_committed(
         self, app: Owner, pending: Sequence[bytes], deadline: Deadline | None
@@ -120,7 +115,7 @@ class CrossSlot:
         call = replace(call, changes=[change for change in call.changes if change.scope != "app"])
         # By event loop, as a blocked loop must not hold up the others.
         async with self._locks.hold((asyncio.get_running_loop(), owner.app), deadline):
-            allowance = _ALLOWANCE_MS
+            app, allowance, attempts = self._keys.owner(owner.app), _ALLOWANCE_MS, itertools.count()
             while True:
                 opening = OpenIntent(
                     nonce=secrets.token_hex(8),
@@ -129,7 +124,11 @@ class CrossSlot:
                     write_id=call.write_id,
                     changes=app_changes,
                 )
-                opened = await self._open(opening, self._keys.owner(owner.app), deadline)
+                with failing_as(may_have_landed=False):
+                    opened = await self._executor.run(opening, app, deadline)
+                if opened.status == "busy":
+                    await self.make_way(app, opened.details[0], deadline, next(attempts))
+                    continue
                 if opened.status == "conflict":
                     return await self._refusal(opened, call, owner, deadline)
                 intent_id, overwritten = opened.details
@@ -140,12 +139,6 @@ class CrossSlot:
                 # A large write on a slow link needs as long again.
                 needed = int(2000 * (time.monotonic() - began))
                 allowance = min(max(2 * allowance, needed), _LONGEST_ALLOWANCE_MS)
-
-    async def _open(self, call: OpenIntent, app: Owner, deadline: Deadline) -> Outcome:
-        with failing_as(may_have_landed=False):
-            return await self.when_free(
-                app, deadline, lambda: self._executor.run(call, app, deadline)
-            )
 
     async def _refusal(
         self, conflict: Outcome, call: StateWrite, owner: Owner, deadline: Deadline

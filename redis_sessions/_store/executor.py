@@ -1,6 +1,7 @@
 """Runs a script call on an owner's keys, and raises the refusals that any script may reply with."""
 
 import contextlib
+import functools
 import json
 import os
 import time
@@ -20,6 +21,7 @@ from .._common.errors import (
 )
 from .._common.options import Options, milliseconds
 from .._redis.client import Client
+from .._redis.scripts import Script
 from .calls import ScriptCall, encode, script_of
 from .keys import APP_PARTITION, KeySpace, Owner
 from .types import Outcome, Write, new_write_id
@@ -39,14 +41,6 @@ class ClaimLayout(ScriptCall):
     LUA = "store/claim_layout.lua"
     SKIPS = ("rights", "types")
     MUST_LAST = True
-
-
-class ArchivedError(Exception):
-    """The script needs events that are in SQL. Whoever ran it gets them back, and runs it again."""
-
-    def __init__(self, copy: str) -> None:
-        super().__init__(copy)
-        self.copy = copy
 
 
 @contextlib.contextmanager
@@ -112,43 +106,52 @@ class Executor:
     ) -> Outcome:
         """`receipt` names the write's receipt, where another script must be able to find it."""
         kind: type = type(call)
-        script, (keys, arguments) = script_of(kind, self._is_real), encode(call)
-        deadline = deadline or self._client.deadline()
-        is_partition = owner.partition != APP_PARTITION
-        expects_layout = is_partition and owner.app in self._agreed_apps
+        script, deadline = script_of(kind, self._is_real), deadline or self._client.deadline()
+        send = functools.partial(self._send, call, script, owner, deadline, receipt)
+        if owner.partition != APP_PARTITION:
+            if owner.app in self._agreed_apps:
+                outcome = await send(expects_layout=True)
+                if outcome.status != "no_layout":  # or the partition is new, or Redis was emptied
+                    return outcome
+            await self._agree(owner.app, deadline, claim=script.adds_data)
+        return await send(expects_layout=False)
 
+    def doubt_layout(self, app: str) -> None:
+        """The app's own slot has no layout, so the next write must claim it again."""
+        self._agreed_apps.discard(app)
+
+    async def _send(
+        self,
+        call: ScriptCall,
+        script: Script,
+        owner: Owner,
+        deadline: Deadline,
+        receipt: str,
+        *,
+        expects_layout: bool,
+    ) -> Outcome:
         def is_applied(reply: Sequence[bytes]) -> bool:
             return reply[0] in call.APPLIED
 
-        while True:
-            if is_partition and not expects_layout:
-                await self._agree(owner.app, deadline, claim=script.adds_data)
-            declared = owner.declared
-            if script.writes:
-                declared = owner.declared_with_receipt(receipt or os.urandom(12).hex())
-            checks_rights = script.writes and time.monotonic() > self._rights_trusted_until
-            reply = await self._client.run(
-                script,
-                owner.slot,
-                (*keys, *declared),
-                (self._settings[checks_rights, expects_layout], *arguments),
-                deadline,
-                is_applied=is_applied if script.writes and call.waits_for_replicas() else None,
-                must_last=script.adds_data if call.MUST_LAST is None else call.MUST_LAST,
-            )
-            if reply[0] != b"no_layout":
-                break
-            expects_layout = False  # the partition is new, or Redis was emptied
+        (keys, arguments), declared = encode(call), owner.declared
+        if script.writes:
+            declared = owner.declared_with_receipt(receipt or os.urandom(12).hex())
+        checks_rights = script.writes and time.monotonic() > self._rights_trusted_until
+        reply = await self._client.run(
+            script,
+            owner.slot,
+            (*keys, *declared),
+            (self._settings[checks_rights, expects_layout], *arguments),
+            deadline,
+            is_applied=is_applied if script.writes and call.waits_for_replicas() else None,
+            must_last=script.adds_data if call.MUST_LAST is None else call.MUST_LAST,
+        )
         outcome = Outcome(reply[0].decode(), reply[1:])
         if outcome.status != "ok":
             self._raise_refusal(outcome, owner)
         elif checks_rights and script.adds_data:
             self._rights_trusted_until = time.monotonic() + _RIGHTS_TRUSTED_SECONDS
         return outcome
-
-    def doubt_layout(self, app: str) -> None:
-        """The app's own slot has no layout, so the next write must claim it again."""
-        self._agreed_apps.discard(app)
 
     async def _agree(self, app: str, deadline: Deadline, *, claim: bool) -> None:
         """With the wrong partition count we would look in slots that hold no record to object."""
@@ -178,8 +181,6 @@ class Executor:
                     f"Part of {owner} is missing from Redis, probably evicted. "
                     "Delete the session, and set maxmemory-policy to noeviction."
                 )
-            case "archived", [copy]:
-                raise ArchivedError(copy.decode())
             case "erased", _:
                 raise SessionNotFoundError(
                     "The session that this write was made for has been deleted, or has expired, "

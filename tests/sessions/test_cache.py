@@ -255,7 +255,7 @@ async def test_the_older_part_of_a_session_that_was_replaced_is_not_mixed_in(wir
         await rival.delete_session(**SESSION)
         await conversation(rival, *"wxyz")
 
-    wire.before("read_event_ranges", replace)
+    wire.before("read_events", replace)
     assert await read(service) == list("wxyz")
 
 

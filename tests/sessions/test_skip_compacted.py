@@ -51,7 +51,7 @@ async def test_it_follows_a_growing_session_and_keeps_summaries_that_accumulate(
         assert told(await skipping(service)) == "summary10.5 summary20.5 q30 a30 summary30.5"
     wire.reset()
     (await skipping(service)).events[0].invocation_id = "changed by the caller"
-    assert wire.trips.count("read_event_ranges") == 0
+    assert wire.trips.count("read_events") == 0
     assert told(await skipping(service, 2)) == "summary10.5 summary20.5 q29 a29 q30 a30 summary30.5"
 
 
