@@ -1,22 +1,18 @@
 """What every service on one store shares."""
 
 import functools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
 from ._codec.envelope import Envelope
-from ._common.errors import StoreUnavailableError
 from ._common.limits import check_name
-from ._common.options import ARCHIVE_VARIABLE, Options, check_archive, read_options
+from ._common.options import read_options
 from ._redis import borrowing, endpoint
 from ._redis.client import Client
 from ._redis.pubsub import PubSub
 from ._store.cross_slot import CrossSlot
 from ._store.executor import Executor
 from ._store.keys import KeySpace, Owner
-
-if TYPE_CHECKING:
-    from ._store.archive_table import ArchiveTable
 
 
 class Backend:
@@ -37,31 +33,19 @@ class Backend:
         self.pubsub = PubSub(self.client)
         self.executor = Executor(self.client, self.keys, options, self.envelope.key_ids)
         self.cross_slot = CrossSlot(self.executor, self.keys)
-        self._archive_table = _archive_table(options)
+        self._closers: list[Callable[[], Awaitable[None]]] = [self.client.close]
         # So that a session's ids are checked once, not on each call.
         self._recent_session = functools.lru_cache(maxsize=2048)(
             functools.partial(_session, self.keys)
         )
 
-    def use_archive(self, url: str) -> None:
-        options = self.options.model_copy(
-            update={"archive": read_options((), {"archive": url}).archive}
-        )
-        check_archive(options)
-        self._archive_table, self.options = _archive_table(options), options
-
-    def archive_table(self, why_needed: str) -> "ArchiveTable":
-        if self._archive_table is None:
-            raise StoreUnavailableError(
-                f"{why_needed}, and this replica has no archive. Give it the option archive, "
-                f"the flag --archive or the variable {ARCHIVE_VARIABLE}"
-            )
-        return self._archive_table
+    def close_with(self, close: Callable[[], Awaitable[None]]) -> None:
+        """Has each `close` of the backend close a feature's own connections too."""
+        self._closers.append(close)
 
     async def close(self) -> None:
-        await self.client.close()
-        if self._archive_table:
-            await self._archive_table.close()
+        for close in self._closers:
+            await close()
 
     def owner(
         self, app_name: str, user_id: str | None = None, session_id: str | None = None
@@ -83,18 +67,6 @@ class Backend:
         if type(app_name) is type(user_id) is type(session_id) is str:
             return self._recent_session(app_name, user_id, session_id)
         return _session(self.keys, app_name, user_id, session_id)
-
-
-def _archive_table(options: Options) -> "ArchiveTable | None":
-    if options.archive is None:
-        return None
-    try:
-        from ._store.archive_table import ArchiveTable
-    except ImportError:
-        raise ImportError(
-            "The option archive needs: pip install 'redis-sessions[archive]'"
-        ) from None
-    return ArchiveTable(options.archive.get_secret_value(), options.prefix, options.call_timeout)
 
 
 def _session(keys: KeySpace, app_name: str, user_id: str, session_id: str) -> Owner:

@@ -32,7 +32,7 @@ from ._http.skipping import give_whole_sessions_to
 from ._http.turns import TurnMiddleware
 from ._http.withholding import WithholdingMiddleware
 from ._runs.model import OnBusy, Settings, check_on_busy
-from ._sessions.service import RedisSessionService, backend_of
+from ._sessions.service import RedisSessionService, archive_of, backend_of
 
 __all__ = ["create_app"]
 
@@ -89,7 +89,7 @@ def create_app(
     )
 
     if archive:
-        backend_of(service).use_archive(archive)
+        archive_of(service).use(archive)
     if share_all:
         check_nothing_is_left_on_disk(folder, backend_of(service), adk_options)
     adk_options |= service_uris(service, adk_options, share_all=share_all)

@@ -13,16 +13,17 @@ from .._store.calls import Key
 from .._store.keys import Owner
 from .._store.types import position_of
 from . import erasing
+from .archive import Archive
 from .calls import BeginArchiving, CommitArchiving, Digest, Entry, Lists, ReadEntries
 from .copies import new_copy_id
 from .parts import Part
 
 
-async def archive(
-    backend: Backend, session: Owner, idle_since: float, *, dry_run: bool = False
+async def archive_session(
+    archive: Archive, session: Owner, idle_since: float, *, dry_run: bool = False
 ) -> int | None:
     """Returns the bytes moved, or None if the session is in use, or changed meanwhile."""
-    copy, table = new_copy_id(), backend.archive_table("Archiving needs a database")
+    backend, table, copy = archive.backend, archive.table(), new_copy_id()
     common: dict[str, Any] = {
         "lists": Lists.of(session),
         "run_schedule": Key(session.key(attachments.RUN_SCHEDULE)),
@@ -51,7 +52,7 @@ async def archive(
         commit = CommitArchiving(**common, copy=copy, last=last)
         if (await run(commit, session)).status == "ok":
             return size
-    if await erasing.withdraw(backend, session, copy) and not reached and size:
+    if await erasing.withdraw(archive, session, copy) and not reached and size:
         raise StoreUnavailableError(f"The archive at {table} did not give back what was written")
     return None
 

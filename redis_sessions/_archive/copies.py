@@ -1,14 +1,15 @@
 """The copies in SQL as Redis knows them: which it lists, and which of them a session needs."""
 
+import itertools
 import time
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 from .._backend import Backend
 from .._store.calls import Key
-from .._store.keys import Owner, split_member
+from .._store.keys import Owner, by_partition
 from .._store.types import new_write_id
-from .calls import CondemnCopies, Judged, ListCopies, Lists, UnlistCopies
+from .calls import CondemnCopies, FindArchived, Judged, ListCopies, Lists, UnlistCopies
 
 # An archiver that has been at one session for this long counts as dead.
 _OVERDUE_SECONDS = 3600
@@ -24,10 +25,6 @@ class Copy(NamedTuple):
     id: str
     is_pending: bool = False
     is_erased: bool = False
-
-    @classmethod
-    def of(cls, backend: Backend, app: str, member: bytes, id: str) -> "Copy":
-        return cls(backend.keys.owner(app, *split_member(member)), id)
 
     @property
     def is_overdue(self) -> bool:
@@ -62,11 +59,34 @@ async def listed(backend: Backend, owner: Owner) -> AsyncIterator[list[Copy]]:
                 call.after = entries[-1]
                 named = (entry.rpartition(b":") for entry in entries)
                 yield [
-                    Copy.of(backend, owner.app, member, id.decode())._replace(
-                        is_pending=key == lists.pending, is_erased=bool(is_erased)
+                    Copy(
+                        backend.keys.session_named(owner.app, member),
+                        id.decode(),
+                        is_pending=key == lists.pending,
+                        is_erased=bool(is_erased),
                     )
                     for (member, _, id), is_erased in zip(named, erased, strict=True)
                 ]
+
+
+async def needed(backend: Backend, app: Owner) -> AsyncIterator[Copy]:
+    """The copy of each archived session."""
+    async for copies in listed(backend, app):
+        named = await copies_of(backend, [copy.session for copy in copies])
+        for copy, id in zip(copies, named, strict=True):
+            if copy.id == id:
+                yield copy
+
+
+async def copies_of(backend: Backend, sessions: Sequence[Owner]) -> list[str]:
+    """For each of an app's sessions, the copy that has its events, or "" if it is not archived."""
+    found: dict[Owner, str] = {}
+    for batch in by_partition(sessions, lambda session: session, _COPIES_PER_CALL):
+        call = FindArchived(heads=[Key(each.keys.head) for each in batch])
+        partition = backend.keys.partition(batch[0].app, batch[0].partition)
+        (ids,) = (await backend.executor.run(call, partition)).details
+        found.update(zip(batch, map(bytes.decode, ids), strict=True))
+    return [found[each] for each in sessions]
 
 
 async def store_id(backend: Backend, partition: Owner) -> str:
@@ -81,18 +101,15 @@ async def unneeded(
     backend: Backend, copies: Sequence[Copy], *, stop_archivers: bool = False, erases: bool = False
 ) -> list[Copy]:
     """Those that no session needs, or ever will unless Redis goes back to an earlier moment."""
-    found = []
-    for partition in {copy.session.partition for copy in copies}:
-        inside = [copy for copy in copies if copy.session.partition == partition]
-        for at in range(0, len(inside), _COPIES_PER_CALL):
-            batch = inside[at : at + _COPIES_PER_CALL]
-            judged = [
-                Judged(Key(c.session.keys.head), c.id, c.entry, stop_archivers or c.is_overdue)
-                for c in batch
-            ]
-            call = CondemnCopies(lists=Lists.of(batch[0].session), copies=judged, erases=erases)
-            (verdicts,) = (await backend.executor.run(call, batch[0].session)).details
-            found += [copy for copy, verdict in zip(batch, verdicts, strict=True) if verdict]
+    found: list[Copy] = []
+    for batch in by_partition(copies, lambda copy: copy.session, _COPIES_PER_CALL):
+        judged = [
+            Judged(Key(c.session.keys.head), c.id, c.entry, stop_archivers or c.is_overdue)
+            for c in batch
+        ]
+        call = CondemnCopies(lists=Lists.of(batch[0].session), copies=judged, erases=erases)
+        (verdicts,) = (await backend.executor.run(call, batch[0].session)).details
+        found += itertools.compress(batch, verdicts)
     return found
 
 

@@ -8,11 +8,10 @@ import time
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from .._backend import Backend
 from .._common.errors import RedisSessionsError
 from .._store.keys import Owner
-from .copies import Copy, listed, store_id, unlist, unneeded
-from .restoring import copies_of
+from .archive import Archive
+from .copies import Copy, copies_of, listed, needed, store_id, unlist, unneeded
 
 GRACE_SECONDS = 30 * 86_400
 
@@ -25,14 +24,17 @@ class Swept(NamedTuple):
 
 
 async def sweep(
-    backend: Backend, app: Owner, grace: float, *, stop_archivers: bool = False
+    archive: Archive, app: Owner, grace: float, *, stop_archivers: bool = False
 ) -> Swept:
-    table, in_grace = backend.archive_table("Sweeping needs a database"), 0
+    backend, table, in_grace = archive.backend, archive.table(), 0
     await table.upgrade()
-    deleted = await _finish_erasures(backend, app)
+    deleted = await _finish_erasures(archive, app)
     async for stored in table.copies_of_app(quote(app.app)):
         now, marks = int(time.time()), {each.id: each.unneeded_since for each in stored}
-        copies = [Copy.of(backend, app.app, each.member.encode(), each.id) for each in stored]
+        copies = [
+            Copy(backend.keys.session_named(app.app, each.member.encode()), each.id)
+            for each in stored
+        ]
         idle = {copy.id for copy in await unneeded(backend, copies, stop_archivers=stop_archivers)}
         await table.mark([id for id in marks if id not in idle and marks[id]], None)
         await table.mark([id for id in idle if not marks[id]], now)
@@ -47,27 +49,23 @@ async def sweep(
     return Swept(deleted, in_grace)
 
 
-async def _finish_erasures(backend: Backend, app: Owner) -> int:
+async def _finish_erasures(archive: Archive, app: Owner) -> int:
     """Those whose caller could not reach the rows, or was overtaken by an archiver."""
-    table, deleted = backend.archive_table("Sweeping needs a database"), 0
-    async for copies in listed(backend, app):
+    deleted = 0
+    async for copies in listed(archive.backend, app):
         if erased := [copy.id for copy in copies if copy.is_erased]:
-            deleted += len(await table.delete(erased))
+            deleted += len(await archive.table().delete(erased))
     return deleted
 
 
-async def apps_in_table(backend: Backend) -> set[str]:
-    return {unquote(app) for app, _ in await backend.archive_table("There is none").stores()}
+async def apps_in_table(archive: Archive) -> set[str]:
+    return {unquote(app) for app, _ in await archive.table().stores()}
 
 
-async def check_pairing(backend: Backend, app: Owner) -> None:
+async def check_pairing(archive: Archive, app: Owner) -> None:
     """Raises unless this Redis and this database have the same idea of each other."""
-    table = backend.archive_table("Archiving needs a database")
-    archived = None
-    async for copies in listed(backend, app):
-        named = await copies_of(backend, [copy.session for copy in copies])
-        if archived := next((c for c, id in zip(copies, named, strict=True) if c.id == id), None):
-            break
+    backend, table = archive.backend, archive.table()
+    archived = await anext(needed(backend, app), None)
     theirs = {store for name, store in await table.stores() if unquote(name) == app.app}
     partitions = (backend.keys.partition(app.app, number) for number in backend.keys.partitions)
     ours = {await store_id(backend, partition) for partition in partitions}

@@ -1,14 +1,15 @@
 """`archive`."""
 
+import dataclasses
 import re
-from typing import Any
 
 import click
 from rich.filesize import decimal
 
 from .._archive import sweeping
+from .._archive.archive import Archive
+from .._archive.idle import Archiver
 from .._backend import Backend
-from .._sessions.idle import Tally, archive_idle, restore_all
 from .._store import scan
 from .._store.keys import Owner
 from .display import print_json, say, showing_progress, warn
@@ -55,18 +56,16 @@ async def archive(
     """Move the events of idle sessions to SQL, or back. It is safe to run again."""
     if restore == (idle is not None):
         raise click.UsageError("Give either --idle or --restore")
-    apps, tallies = await _paired_apps(backend, app), list[Tally]()
+    store = Archive(backend)
+    apps = await _paired_apps(store, app)
     with showing_progress("Restoring sessions" if restore else "Archiving sessions") as step:
-        how: dict[str, Any] = {"grace": grace, "dry_run": dry_run, "progress": lambda _: step()}
+        archiver = Archiver(store, grace=grace, dry_run=dry_run, after_each=step)
         for each in apps:
-            tallies.append(
-                await restore_all(backend, each, **how)
-                if idle is None
-                else await archive_idle(backend, each, idle, **how)
-            )
-    sessions, failed = sum(t.sessions for t in tallies), sum(t.failed for t in tallies)
-    freed, swept = sum(t.bytes for t in tallies), sum(t.swept for t in tallies)
-    in_grace = sum(t.in_grace for t in tallies)
+            if idle is None:
+                await archiver.restore_all(each)
+            else:
+                await archiver.archive_idle(each, idle)
+    sessions, freed, swept, in_grace, failed = dataclasses.astuple(archiver.tally)
     if restore:
         counts = {"restored": sessions, "failed": failed}
         summary = f"{sessions:,} restored, {failed:,} failed"
@@ -83,17 +82,18 @@ async def archive(
         raise ValueError("Not everything was restored")
 
 
-async def _paired_apps(backend: Backend, only: str | None) -> list[Owner]:
+async def _paired_apps(store: Archive, only: str | None) -> list[Owner]:
     """Checks them all first, so that a wrong Redis puts none of its own apps in the table."""
-    backend.archive_table("This command needs a database")
+    backend = store.backend
+    store.table("This command needs a database")
     await backend.client.refuse_eviction()
     # With the table's apps, as an emptied Redis has none to be refused for.
-    names = {*await scan.apps(backend.client, backend.keys), *await sweeping.apps_in_table(backend)}
+    names = {*await scan.apps(backend.client, backend.keys), *await sweeping.apps_in_table(store)}
     if only is not None and only not in names:
         raise ValueError(f"No app {only!r} under the prefix {backend.options.prefix!r}")
     if not names:
         warn(f"No apps under the prefix {backend.options.prefix!r}.")
     apps = [backend.owner(name) for name in sorted(names) if only in (None, name)]
     for app in apps:
-        await sweeping.check_pairing(backend, app)
+        await sweeping.check_pairing(store, app)
     return apps

@@ -6,7 +6,8 @@ from typing import Any
 import click
 from google.adk.sessions import Session
 
-from .._archive.restoring import copies_of
+from .._archive.archive import Archive
+from .._archive.copies import copies_of
 from .._backend import Backend
 from .._codec.events import Document
 from .._common.errors import not_found
@@ -102,7 +103,8 @@ async def show(
         stored = await store.read(backend.owner(app)) | await store.read(owner)
     else:
         scopes = ["session", "user", "app"]
-        if found := await DocumentReader(backend, store).documents(owner, recent=last):
+        reader = DocumentReader(backend, store, Archive(backend))
+        if found := await reader.documents(owner, recent=last):
             snapshot, events = found
             stored = store.records.decode(owner, snapshot.records)
             shown |= {"last_update_time": snapshot.time, "events": masked(events)}

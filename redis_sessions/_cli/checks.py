@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from .._archive import restoring, sweeping
-from .._archive.copies import listed
+from .._archive import sweeping
+from .._archive.archive import Archive
+from .._archive.copies import needed
 from .._backend import Backend
 from .._common.errors import FormatVersionError, RedisSessionsError, StoreUnavailableError
 from .._common.options import Options
@@ -168,17 +169,15 @@ async def _layout(backend: Backend) -> Finding:
 
 async def _archive(backend: Backend) -> list[Finding]:
     """Nothing for a store that has no archive and needs none."""
-    apps, archived = await scan.apps(backend.client, backend.keys), 0
+    archive, apps, archived = Archive(backend), await scan.apps(backend.client, backend.keys), 0
     try:
         for app in apps:
-            async for copies in listed(backend, backend.owner(app)):
-                named = await restoring.copies_of(backend, [copy.session for copy in copies])
-                archived += sum(copy.id == id for copy, id in zip(copies, named, strict=True))
-        if not archived and backend.options.archive is None:
+            archived += len([copy async for copy in needed(backend, backend.owner(app))])
+        if not archived and not archive.has_table:
             return []
-        table = backend.archive_table(found := f"archived sessions: {archived:,}")
-        for app in sorted({*apps, *await sweeping.apps_in_table(backend)}):
-            await sweeping.check_pairing(backend, backend.owner(app))
+        table = archive.table(found := f"archived sessions: {archived:,}")
+        for app in sorted({*apps, *await sweeping.apps_in_table(archive)}):
+            await sweeping.check_pairing(archive, backend.owner(app))
     except RedisSessionsError as error:
         found, _, remedy = without_logins(str(error)).partition(". ")
         return [Finding("archive", "fail", found, remedy or "Check the database and its URL.")]

@@ -8,7 +8,7 @@ from .._artifacts.store import ArtifactStore
 from .._backend import Backend
 from .._memory.items import ENTRY, Item
 from .._memory.log import MemoryLog
-from .._store.keys import Owner, split_member
+from .._store.keys import Owner
 from .display import masked
 
 
@@ -37,7 +37,5 @@ async def count_artifacts(backend: Backend, owner: Owner) -> int:
         return len(of_session)
     count, index = len(of_user), owner.keys.sessions_with_artifacts
     for member in await backend.client.read("ZRANGE", index, 0, -1, slot=owner.slot):
-        count += await count_artifacts(
-            backend, backend.keys.owner(owner.app, *split_member(member))
-        )
+        count += await count_artifacts(backend, backend.keys.session_named(owner.app, member))
     return count

@@ -4,6 +4,7 @@ import contextlib
 
 import click
 
+from .._archive.archive import Archive
 from .._backend import Backend
 from .._common.errors import DamagedSessionError
 from .._sessions.cache import EventCache
@@ -28,11 +29,11 @@ from .shell import archive_option, run, url_option
 def rm(app: str, user: str, session: str | None, yes: bool, url: str, archive: str | None) -> None:
     """Delete a session with its artifacts, or a user with all that is stored of them."""
     backend = Backend(url, keywords={"archive": archive})
+    lifecycle = Lifecycle(backend, State(backend), Turns(), EventCache(0), Archive(backend))
     owner = backend.owner(app, user, session)
     what = run(backend, _describe(backend, owner))
     if not yes:  # asked with no event loop running, which would swallow Ctrl-C
         click.confirm(printable(f"Delete {what}?"), abort=True, err=True)
-    lifecycle = Lifecycle(backend, State(backend), Turns(), EventCache(0))
     if session is not None:
         run(backend, lifecycle.delete(owner))
     else:

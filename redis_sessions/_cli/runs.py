@@ -18,7 +18,7 @@ from .._sessions.service import RedisSessionService
 from .._state.records import storable
 from .._store import attachments
 from .._store.executor import CheckLayout
-from .._store.keys import Owner, split_member
+from .._store.keys import Owner
 from . import shell
 from .browsing import print_event
 from .display import masked, moment, print_json, print_table, say, warn
@@ -137,7 +137,7 @@ async def _busy_sessions(backend: Backend, owner: Owner) -> list[Owner]:
             command = ("ZSCAN", schedule, cursor or 0, "COUNT", 1000)
             cursor, entries = await backend.client.read(*command, slot=partition.slot)
             members.update(entries[::2])
-    sessions = (backend.keys.owner(owner.app, *split_member(member)) for member in members)
+    sessions = (backend.keys.session_named(owner.app, member) for member in members)
     return [session for session in sessions if owner.user in (None, session.user)]
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from .._archive.archive import Archive
 from .._backend import Backend
 from .._sessions.documents import DocumentReader
 from .._sessions.listing import Listing
@@ -64,9 +65,10 @@ async def _imported_event(
     state, owners = State(backend), [owner]
     if owner.session is None:
         owners = [each async for each in Listing(backend, state).owners(owner)]
+    reader = DocumentReader(backend, state, Archive(backend))
     candidates: list[dict[str, Any]] = []
     for each in owners:
-        _, events = await DocumentReader(backend, state).documents(each) or (None, [])
+        _, events = await reader.documents(each) or (None, [])
         for event in events:
             delta = delta_of(event)
             if key in delta and same(delta[key], stored.value):

@@ -22,7 +22,7 @@ from .._common.options import milliseconds
 from .._state.records import storable
 from .._store import attachments
 from .._store.calls import Key
-from .._store.keys import Owner, split_member
+from .._store.keys import Owner
 from .._store.types import Outcome
 from . import calls
 from .model import MAX_QUEUED, FrameKind, OnBusy, Run, Settings, Status
@@ -101,7 +101,7 @@ async def sessions_with_orphans(backend: Backend, app: str) -> list[Owner]:
         schedule = Key(partition.key(attachments.RUN_SCHEDULE))
         call = calls.FindOrphans(schedule=schedule, limit=_ORPHANS_PER_LOOK)
         found += (await backend.executor.run(call, partition)).details[0]
-    return [backend.keys.owner(app, *split_member(member)) for member in found]
+    return [backend.keys.session_named(app, member) for member in found]
 
 
 class Ledger:

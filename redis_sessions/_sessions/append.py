@@ -9,7 +9,6 @@ from typing import Any
 from google.adk.events import Event
 from google.adk.sessions import Session
 
-from .._archive.restoring import restore
 from .._backend import Backend
 from .._codec.events import with_delta
 from .._codec.values import pack
@@ -159,7 +158,7 @@ class Appender:
                     case "archived":
                         contender.close()  # others must not queue behind a restore
                         with deadline.paused():
-                            await restore(self._backend, owner, outcome.details[0].decode())
+                            await self._reader.restore(owner, outcome)
                     case "stale":
                         raise _stale(owner, progress.marker, *map(bytes.decode, outcome.details))
                     case _:

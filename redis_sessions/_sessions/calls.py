@@ -116,12 +116,6 @@ class ReadSnapshots(ScriptCall):
 
 
 @dataclass(kw_only=True, slots=True)
-class ScanIndex(ScriptCall):
-    LUA = "sessions/scan_index.lua"
-    cursor: bytes
-
-
-@dataclass(kw_only=True, slots=True)
 class PageIndex(ScriptCall):
     LUA = "sessions/page_index.lua"
     limit: int

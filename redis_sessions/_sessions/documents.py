@@ -3,6 +3,7 @@
 from typing import Any
 
 from .._archive import restoring
+from .._archive.archive import Archive
 from .._backend import Backend
 from .._codec.events import Document
 from .._state.operations import State
@@ -18,8 +19,8 @@ from .snapshot import Snapshot
 class DocumentReader(SessionReader):
     """Gives events as stored, so with the fields of a newer ADK too. It restores nothing."""
 
-    def __init__(self, backend: Backend, state: State) -> None:
-        super().__init__(backend, state, EventCache(0))
+    def __init__(self, backend: Backend, state: State, archive: Archive) -> None:
+        super().__init__(backend, state, EventCache(0), archive)
 
     async def documents(
         self, owner: Owner, *, recent: int | None = None
@@ -28,7 +29,7 @@ class DocumentReader(SessionReader):
             snapshot, first, _, payloads, _ = await self._parse(owner, outcome)
             if outcome.status == "archived":
                 copy = outcome.details[0].decode()
-                entries = await restoring.read_entries(self._backend, owner, copy, snapshot.last)
+                entries = await restoring.read_entries(self._archive, owner, copy, snapshot.last)
                 if entries is None:
                     continue
                 payloads = [entry.event for entry in entries[first - 1 :]]

@@ -9,6 +9,7 @@ from google.adk.platform import time as platform_time
 from google.adk.sessions import Session
 
 from .._archive import erasing
+from .._archive.archive import Archive
 from .._backend import Backend
 from .._common.errors import RedisSessionsError, StoreUnavailableError, not_found
 from .._state.operations import State
@@ -16,7 +17,7 @@ from .._state.records import Cause, Edit, Stored, scope_of, storable
 from .._state.revision import ABSENT
 from .._store import attachments, origins
 from .._store.executor import failing_as
-from .._store.keys import Owner, split_member
+from .._store.keys import Owner
 from .._store.types import Change, Outcome, Write
 from .._turns.turns import Turns
 from .cache import EventCache
@@ -27,8 +28,11 @@ from .snapshot import Snapshot, build_session
 class Lifecycle:
     """The beginning and the end of sessions."""
 
-    def __init__(self, backend: Backend, state: State, turns: Turns, cache: EventCache) -> None:
+    def __init__(
+        self, backend: Backend, state: State, turns: Turns, cache: EventCache, archive: Archive
+    ) -> None:
         self._backend = backend
+        self._archive = archive
         self._state = state
         self._turns = turns
         self._cache = cache
@@ -94,7 +98,7 @@ class Lifecycle:
         try:
             while (outcome := await executor.run(call, user)).status == "more":
                 for member in outcome.details[0]:
-                    owner = self._backend.keys.owner(user.app, *split_member(member))
+                    owner = self._backend.keys.session_named(user.app, member)
                     # No turn fences this, as a refusal would come with other sessions already gone.
                     await self._delete(owner, fence="", keep_feed=True)
                     deleted += 1
@@ -105,7 +109,7 @@ class Lifecycle:
         await self._erase_rows(user, outcome)
 
     async def _erase_rows(self, owner: Owner, deletion: Outcome) -> None:
-        await erasing.erase(self._backend, owner, has_ever_archived=bool(deletion.details[0]))
+        await erasing.erase(self._archive, owner, has_ever_archived=bool(deletion.details[0]))
 
     async def _send_create(
         self, owner: Owner, write: Write, changes: list[Change], time: str, fence: str

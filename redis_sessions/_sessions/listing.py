@@ -15,8 +15,9 @@ from .._codec.cursors import Page, from_cursor, to_cursor
 from .._state.operations import State
 from .._state.views import Views
 from .._store.executor import CheckLayout
-from .._store.keys import Owner, split_member
-from .calls import CountSessions, PageIndex, ReadSnapshots, ScanIndex, SessionKeys
+from .._store.index import scan_index
+from .._store.keys import Owner, by_partition
+from .calls import CountSessions, PageIndex, ReadSnapshots, SessionKeys
 from .snapshot import Snapshot, build_session
 
 logger = logging.getLogger("redis_sessions")
@@ -48,7 +49,7 @@ class Listing:
         """Every session that exists throughout, at least once. It decodes nothing."""
         async for members in self._members(owner):
             for member in members:
-                yield self._keys.owner(owner.app, *split_member(member))
+                yield self._keys.session_named(owner.app, member)
 
     async def count(self, app: Owner) -> int:
         await self._executor.run(CheckLayout(), app)
@@ -77,12 +78,8 @@ class Listing:
 
     async def _members(self, owner: Owner) -> AsyncIterator[list[bytes]]:
         for index in self._indexes(owner):
-            cursor = b"0"
-            while True:
-                cursor, found = (await self._executor.run(ScanIndex(cursor=cursor), index)).details
-                yield found[::2]
-                if cursor == b"0":
-                    break
+            async for times in scan_index(self._executor, index):
+                yield [*times]
 
     async def _behind(self, entry: _IndexEntry, index: Owner, limit: int) -> list[_IndexEntry]:
         call = PageIndex(limit=limit, time=repr(entry[0]), member=entry[1])
@@ -90,16 +87,13 @@ class Listing:
         return list(zip(map(float, found[1::2]), found[::2], strict=True))
 
     async def _read(self, app: str, members: Sequence[bytes]) -> dict[bytes, Session]:
-        partitions: dict[int, list[Owner]] = {}
-        for member in members:
-            owner = self._keys.owner(app, *split_member(member))
-            partitions.setdefault(owner.partition, []).append(owner)
+        named = [self._keys.session_named(app, member) for member in members]
         # Its own, so that it works with the cache off, and pushes no active user out of it.
         views = Views(self._state.records, self._state.policies, _SHARED_STATE_BYTES)
         found = {}
-        for owners in partitions.values():
+        for owners in by_partition(named, lambda owner: owner, _SESSIONS_PER_READ):
             while owners:
-                sessions = await self._read_first_few(owners[:_SESSIONS_PER_READ], views)
+                sessions = await self._read_first_few(owners, views)
                 for owner, session in zip(owners, sessions, strict=False):
                     if session:
                         found[owner.member.encode()] = session

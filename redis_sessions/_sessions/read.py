@@ -11,6 +11,7 @@ from google.adk.sessions import Session
 from pydantic import Field, TypeAdapter
 
 from .._archive import restoring
+from .._archive.archive import Archive
 from .._backend import Backend
 from .._codec.cursors import Page, from_cursor, to_cursor
 from .._codec.envelope import Binding
@@ -64,8 +65,9 @@ class _Reading(NamedTuple):
 class SessionReader:
     """Reads sessions. It fetches only the events that the cache lacks."""
 
-    def __init__(self, backend: Backend, state: State, cache: EventCache) -> None:
+    def __init__(self, backend: Backend, state: State, cache: EventCache, archive: Archive) -> None:
         self._backend = backend
+        self._archive = archive
         self._envelope = backend.envelope
         self._share = backend.options.share_events
         self._state = state
@@ -160,6 +162,10 @@ class SessionReader:
         events = await self.hand_out(items)
         return Page(events[::-1], to_cursor(subject, before) if first > 1 else None)
 
+    async def restore(self, owner: Owner, archived: Outcome) -> None:
+        """Brings back the events that a script has found to be in SQL."""
+        await restoring.restore(self._archive, owner, archived.details[0].decode())
+
     async def _parse(self, owner: Owner, outcome: Outcome) -> _Reading:
         _, *fields, app_records, first, verdict, payloads, outline = outcome.details
         snapshot = Snapshot.parse(fields, await self._state.app_records(owner, app_records))
@@ -235,7 +241,7 @@ class SessionReader:
 
     async def _run(self, call: ScriptCall, owner: Owner) -> Outcome:
         while (outcome := await self._backend.executor.run(call, owner)).status == "archived":
-            await restoring.restore(self._backend, owner, outcome.details[0].decode())
+            await self.restore(owner, outcome)
         return outcome
 
     async def _decode(

@@ -12,6 +12,8 @@ from google.adk.sessions import BaseSessionService, Session
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 from redis.asyncio import Redis, RedisCluster
 
+from .._archive.archive import Archive
+from .._archive.idle import Archiver
 from .._archive.sweeping import GRACE_SECONDS
 from .._backend import Backend
 from .._changes.subscription import Subscription, subscribe
@@ -28,7 +30,6 @@ from .cache import EventCache
 from .compacted.config import SkipCompacted
 from .compacted.partial import PartialSession
 from .compacted.read import CompactedReader
-from .idle import archive_idle
 from .lifecycle import Lifecycle
 from .listing import Listing
 from .read import SessionReader
@@ -58,9 +59,10 @@ class RedisSessionService(BaseSessionService):
         self._span_attributes = backend.client.endpoint.span_attributes()
         self._state, self._turns = State(backend), Turns()
         self._cache = cache = EventCache(backend.options.cache_bytes)
-        self._reader = SessionReader(backend, self._state, cache)
+        self._archive = Archive(backend)
+        self._reader = SessionReader(backend, self._state, cache, self._archive)
         self._compacted = CompactedReader(backend, self._reader)
-        self._lifecycle = Lifecycle(backend, self._state, self._turns, cache)
+        self._lifecycle = Lifecycle(backend, self._state, self._turns, cache, self._archive)
         self._appender = Appender(backend, self._state, self._turns, self._reader, cache)
         self._listing = Listing(backend, self._state)
 
@@ -294,13 +296,18 @@ class RedisSessionService(BaseSessionService):
         It also deletes the rows that no session has needed for `grace`.
         """
         app, seconds = self._backend.owner(app_name), wait_seconds("idle", idle)
-        tally = await archive_idle(self._backend, app, seconds, grace=wait_seconds("grace", grace))
-        return tally.sessions
+        archiver = Archiver(self._archive, grace=wait_seconds("grace", grace))
+        await archiver.archive_idle(app, seconds)
+        return archiver.tally.sessions
 
 
 def backend_of(service: RedisSessionService) -> Backend:
     """For the features that build on a session service. It is not part of the public API."""
     return service._backend
+
+
+def archive_of(service: RedisSessionService) -> Archive:
+    return service._archive
 
 
 def turns_of(service: RedisSessionService) -> Turns:

@@ -3,11 +3,14 @@
 import functools
 import hashlib
 import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
+
+T = TypeVar("T")
 
 APP_PARTITION = 0
 APP_SOURCE = "app"
@@ -90,9 +93,15 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def split_member(member: bytes) -> tuple[str, str]:
-    user, session = member.decode().split(":")
-    return unquote(user), unquote(session)
+def by_partition(
+    items: Iterable[T], session_of: Callable[[T], Owner], size: int
+) -> Iterator[list[T]]:
+    """Batches that one script can reach. The sessions are of one app."""
+    partitions: dict[int, list[T]] = {}
+    for item in items:
+        partitions.setdefault(session_of(item).partition, []).append(item)
+    for inside in partitions.values():
+        yield from (inside[at : at + size] for at in range(0, len(inside), size))
 
 
 class KeySpace:
@@ -114,6 +123,10 @@ class KeySpace:
     def member_prefix(self, owner: Owner) -> str:
         """What "MEMBER:" starts with for just the sessions of an app or a user, or for one."""
         return "".join(f"{_escape(name)}:" for name in owner.ids[1:] if name is not None)
+
+    def session_named(self, app: str, member: bytes) -> Owner:
+        user, session = member.decode().split(":")
+        return self.owner(app, unquote(user), unquote(session))
 
     def layout_pattern(self) -> str:
         return f"{self._prefix}:{{{self._prefix}:*:{APP_PARTITION}}}:layout"

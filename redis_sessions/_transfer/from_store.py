@@ -4,10 +4,11 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
+from .._archive.archive import Archive
+from .._archive.restoring import has_bad_row
 from .._backend import Backend
 from .._common.errors import DamagedSessionError, StoreUnavailableError
 from .._sessions.documents import DocumentReader
-from .._sessions.idle import has_bad_row
 from .._sessions.listing import Listing
 from .._state.operations import State
 from .._state.records import scope_of
@@ -37,7 +38,8 @@ class OwnStore:
         self._apps = apps
         self._state = State(backend)
         self._listing = Listing(backend, self._state)
-        self._reader = DocumentReader(backend, self._state)
+        self._archive = Archive(backend)
+        self._reader = DocumentReader(backend, self._state, self._archive)
 
     async def count_sessions(self) -> int:
         return sum([await self._listing.count(self._backend.owner(app)) for app in self._apps])
@@ -66,7 +68,7 @@ class OwnStore:
                 except DamagedSessionError:
                     yield Unreadable(str(owner), "Part of it is missing, probably evicted")
                 except StoreUnavailableError as error:
-                    if not await has_bad_row(self._backend, owner):
+                    if not await has_bad_row(self._archive, owner):
                         raise
                     yield Unreadable(str(owner), str(error))
 

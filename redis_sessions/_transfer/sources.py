@@ -10,6 +10,7 @@ from urllib.request import url2pathname
 from zoneinfo import ZoneInfo
 
 from .._backend import Backend
+from .._common.postgres import for_asyncpg
 from .._redis.endpoint import SCHEMES
 from .._store import scan
 from .from_adk import registered_service
@@ -21,8 +22,7 @@ from .model import Source
 
 REDIS_KINDS = ("redis-sessions", "adk", "community")
 
-_SQL_SCHEME = re.compile(r"(postgresql|mysql|mariadb)(\+\w+)?")
-_LIBPQ_SSL_MODE = re.compile(r"(?<=[?&])sslmode=")
+_SQL_SCHEME = re.compile(r"(postgres|postgresql|mysql|mariadb)(\+\w+)?")
 
 
 def open_source(
@@ -53,10 +53,10 @@ def open_source(
         return sqlite_file(Path(url), app, zone)
     if scheme.partition("+")[0] == "sqlite":
         return sqlite_file(Path(rest.removeprefix("/")), app, zone)
-    if scheme in ("postgres", "postgresql"):  # ADK's service needs an async driver named
-        return database(f"postgresql+asyncpg://{_LIBPQ_SSL_MODE.sub('ssl=', rest)}", app, zone)
-    if _SQL_SCHEME.fullmatch(scheme):
+    if scheme in ("postgresql+psycopg", "postgresql+psycopg_async"):  # it is async itself
         return database(url, app, zone)
+    if _SQL_SCHEME.fullmatch(scheme):
+        return database(for_asyncpg(url), app, zone)
     return registered_service(url, app, agents_dir)
 
 
@@ -81,7 +81,7 @@ async def _on_redis(
             "community": CommunityRedis(client, app),
         }
         found: dict[str, Source] = {}
-        is_target = _location(backend) == _location(target)
+        is_target = backend.executor.store == target.executor.store
         may_be_ours = kind in (None, "redis-sessions") and not is_target
         if may_be_ours and (apps := await scan.apps(backend.client, backend.keys)):
             found["redis-sessions"] = OwnStore(backend, [a for a in apps if app in (None, a)])
@@ -96,9 +96,3 @@ async def _on_redis(
         yield found.popitem()[1]
     finally:
         await backend.close()
-
-
-def _location(backend: Backend) -> object:
-    endpoint = backend.client.endpoint
-    server = endpoint.settings.get("server")  # tells embedded stores apart
-    return endpoint.addresses, endpoint.primary_name, endpoint.db, server, backend.options.prefix

@@ -9,7 +9,7 @@ from support.helpers import APP, SESSION, USER, event, texts
 
 from redis_sessions import StoreUnavailableError
 from redis_sessions._archive import copies
-from redis_sessions._store.archive_table import ArchiveTable
+from redis_sessions._archive.table import ArchiveTable
 from redis_sessions._store.executor import Executor
 
 STEPS = [

@@ -5,10 +5,10 @@ import math
 from google.adk.events import Event
 from support.helpers import NO_EVENTS
 
+from redis_sessions._archive.idle import Archiver
+from redis_sessions._archive.table import StoredCopy
 from redis_sessions._sessions.documents import DocumentReader
-from redis_sessions._sessions.idle import restore_all
 from redis_sessions._sessions.service import backend_of
-from redis_sessions._store.archive_table import StoredCopy
 from simulation.calls import require
 from simulation.features.feature import Feature
 from simulation.model import APP
@@ -63,9 +63,9 @@ class Archive(Feature):
         super().__init__(world)
         self._table, self._service = Table(), world.new_service()
         for service in (self._service, *(replica.service for replica in world.replicas)):
-            backend_of(service)._archive_table = self._table
+            service._archive._table = self._table
         self._backend = backend_of(self._service)
-        self._reader = DocumentReader(self._backend, self._service._state)
+        self._reader = DocumentReader(self._backend, self._service._state, self._service._archive)
 
     @staticmethod
     def is_in_world(seed):
@@ -95,6 +95,6 @@ class Archive(Feature):
             await self.world.check_store(f"After {request}")
 
     async def audit(self):
-        await restore_all(self._backend, self._backend.owner(APP), grace=0)
+        await Archiver(self._service._archive, grace=0).restore_all(self._backend.owner(APP))
         await self.world.check_store("With every session restored")
         require(not self._table.rows, f"No sweep deletes the rows {sorted(self._table.rows)}")

@@ -12,12 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_en
 
 from .._common.errors import StoreUnavailableError
 from .._common.locks import new_mutex
-
-_DRIVERS = {
-    "postgres": "postgresql+asyncpg",
-    "postgresql": "postgresql+asyncpg",
-    "sqlite": "sqlite+aiosqlite",
-}
+from .._common.postgres import for_asyncpg
 
 TABLE = sql.Table(
     "redis_sessions_archive",
@@ -213,10 +208,10 @@ class ArchiveTable:
 
 def _async_url(text: str) -> sql.URL:
     try:
-        url = sql.make_url(text)
+        url = sql.make_url(for_asyncpg(text))
     except (ArgumentError, ValueError):
         url = None
-    if url is None or url.get_backend_name() not in _DRIVERS:
+    if url is None or url.get_backend_name() not in ("postgresql", "sqlite"):
         raise ValueError("archive must be a postgresql:// or a sqlite:/// URL")
     if url.get_backend_name() == "sqlite":
         if (
@@ -225,8 +220,7 @@ def _async_url(text: str) -> sql.URL:
             or "uri" in url.query
         ):
             raise ValueError("A SQLite archive needs a file, as in sqlite:///archive.db")
-        url = url.set(database=os.path.abspath(url.database or ""))
-    elif "@" in f"{url.host}{url.database}":  # the rest of a password, which errors would show
+        return url.set("sqlite+aiosqlite", database=os.path.abspath(url.database or ""))
+    if "@" in f"{url.host}{url.database}":  # the rest of a password, which errors would show
         raise ValueError("In the URL of the archive, write a password's @ as %40")
-    query = {"ssl" if name == "sslmode" else name: value for name, value in url.query.items()}
-    return url.set(drivername=_DRIVERS[url.get_backend_name()], query=query)
+    return url
