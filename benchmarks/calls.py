@@ -15,7 +15,7 @@ from workload import APP, history, turn_events, words
 
 from redis_sessions import RedisSessionService
 from redis_sessions._codec.envelope import Envelope
-from redis_sessions._redis.fast_socket import FastSocket
+from redis_sessions._redis.connection import RedisConnection
 
 
 async def bare_round_trip(url: str) -> Sampler:
@@ -89,7 +89,7 @@ async def delivery_time(url: str, rounds: int) -> dict[str, Samples]:
             event = turn_events()[2]
             del event.actions.state_delta["current_order"]
             sending = writer.append_event(session, event)
-            return await until(anext(changes), sending, FastSocket, "exchange")
+            return await until(anext(changes), sending, RedisConnection, "exchange")
 
         async def publish() -> float:
             arrival, sending = bare.get_message(timeout=None), client.publish("bare", words(30))

@@ -1,6 +1,5 @@
 """Makes redis-py's connections behave alike, from version 5.3 to the newest."""
 
-import asyncio
 import inspect
 import ssl
 from collections.abc import Mapping
@@ -51,16 +50,7 @@ def _complete(context: ssl.SSLContext, settings: Mapping[str, Any]) -> None:
         )
 
 
-async def can_read(connection: AbstractConnection, socket: asyncio.Transport | None) -> bool:
-    """Whether the server has sent something that redis-py now holds."""
-    if hasattr(connection, "can_read"):
-        return bool(await connection.can_read())
-    # Before redis-py 8 the question yields to the loop, and misses what arrives meanwhile.
-    if socket is None or socket.is_closing():
-        return bool(await connection.can_read_destructive())
-    socket.pause_reading()
-    try:
-        return bool(await connection.can_read_destructive())
-    finally:
-        if not socket.is_closing():
-            socket.resume_reading()
+async def can_read(connection: AbstractConnection) -> bool:
+    """Whether bytes wait to be read, which may be lost. Raises if the server has hung up."""
+    ask = getattr(connection, "can_read", None) or connection.can_read_destructive  # before 8
+    return bool(await ask())

@@ -24,7 +24,7 @@ class NodePool:
         while self._idle:
             connection = self._idle.pop()
             # Finding a closed one now spares the caller a write whose fate is unknown.
-            if connection.is_open:
+            if await connection.is_open():
                 return connection
             await connection.close()
         return None

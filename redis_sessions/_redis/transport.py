@@ -1,23 +1,20 @@
 """The one interface through which bytes reach Redis. Tests put their own in front, with `using`."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from redis.asyncio.connection import AbstractConnection
-
-from . import compat, fast_socket
-from .connection import Command, PlainConnection, SubscriberConnection, discard
+from .connection import Command, RedisConnection
 from .endpoint import Address, Endpoint
 
 
 class Connection(Protocol):
     """Carries one round trip at a time. After any exception it is closed, and not used again."""
 
-    @property
-    def is_open(self) -> bool: ...
+    async def is_open(self) -> bool:
+        """False once the server has hung up, or has spoken unasked."""
 
-    def exchange(self, commands: Sequence[Command], seconds: float) -> Awaitable[list[Any]]:
+    async def exchange(self, commands: Sequence[Command], seconds: float) -> list[Any]:
         """Sends the commands together, and gives one reply for each.
 
         An error that Redis replies with is given, not raised. A broken connection raises
@@ -50,33 +47,12 @@ class Transport(Protocol):
 class NetworkTransport:
     """The real one."""
 
-    async def connect(self, endpoint: Endpoint, address: Address) -> Connection:
-        async with _connecting(endpoint.connection(address)) as connection:
-            if endpoint.kind == "embedded":  # it answers at once, so needs no timer
-                return PlainConnection(connection, is_timed=False)
-            opened = fast_socket.socket_of(connection)
-            # A full server says so and hangs up unasked, perhaps before the socket is ours.
-            if await compat.can_read(connection, opened):
-                await connection.read_response()
-            if opened:
-                return fast_socket.FastSocket(connection, opened)
-            return PlainConnection(connection, is_timed=True)
-
-    async def connect_pubsub(self, endpoint: Endpoint, address: Address) -> PubSubConnection:
-        async with _connecting(endpoint.connection(address)) as connection:
-            subscriber = SubscriberConnection(connection, fast_socket.socket_of(connection))
-            fast_socket.keep_from_children(subscriber)
-            return subscriber
-
-
-@contextlib.asynccontextmanager
-async def _connecting(connection: AbstractConnection) -> AsyncIterator[AbstractConnection]:
-    try:
+    async def connect(self, endpoint: Endpoint, address: Address) -> RedisConnection:
+        connection = RedisConnection(endpoint.connection(address))
         await connection.connect()
-        yield connection
-    except BaseException:
-        await discard(connection)
-        raise
+        return connection
+
+    connect_pubsub = connect
 
 
 _current: Transport = NetworkTransport()

@@ -25,7 +25,7 @@ async def test_keepalive_options_reach_the_socket(server):
     options = {"socket_keepalive": True, "socket_keepalive_options": {socket.TCP_KEEPCNT: 17}}
     endpoint = from_client(Redis(host=HOST, port=server.port, **options))
     connection = await transport.current().connect(endpoint, endpoint.addresses[0])
-    opened = connection.socket.get_extra_info("socket")
+    opened = connection.socket.raw
     assert opened.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT) == 17
     await connection.close()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import time
 
 import pytest
 from redis.asyncio.connection import Connection
@@ -10,7 +11,7 @@ from support.backend import Backend
 from support.helpers import SESSION, USER, eventually
 
 from redis_sessions import RedisSessionService, StoreUnavailableError
-from redis_sessions._redis import endpoint, fast_socket
+from redis_sessions._redis import endpoint, sockets
 from redis_sessions._redis.transport import NetworkTransport
 
 PING, SILENCE = ("PING",), ("BLPOP", "nothing", 0)
@@ -19,6 +20,10 @@ PING, SILENCE = ("PING",), ("BLPOP", "nothing", 0)
 async def connect(server, **changes):
     where = dataclasses.replace(endpoint.from_url(server.url)[0], **changes)
     return await NetworkTransport().connect(where, where.addresses[0])
+
+
+async def is_closed(connection):
+    return not await connection.is_open()
 
 
 @pytest.fixture
@@ -36,16 +41,21 @@ async def test_a_call_outlives_the_deadline_of_the_one_before(connection):
 @pytest.mark.parametrize("earlier", [1, 600])
 async def test_silence_ends_at_the_calls_own_deadline(connection, earlier):
     await connection.exchange([PING], earlier)
-    answer = connection.exchange([SILENCE], 1.2)
+    answer = asyncio.create_task(connection.exchange([SILENCE], 1.2))
     await asyncio.wait([answer], timeout=20)
     assert isinstance(answer.exception(), TimeoutError)
-    assert not connection.is_open
+    assert not await connection.is_open()
+
+
+async def test_a_reply_that_came_while_the_loop_was_blocked_is_read(connection):
+    asyncio.get_running_loop().call_soon(time.sleep, 1)
+    assert await connection.exchange([("BLPOP", "nothing", 0.01)], 0.3) == [None]
 
 
 async def test_a_reply_that_no_call_waits_for_closes_the_connection(connection, server):
     assert await connection.exchange([("SUBSCRIBE", "news")], 20)
     server.admin.publish("news", "unasked")
-    await eventually(lambda: not connection.is_open)
+    await eventually(lambda: is_closed(connection))
     with pytest.raises(ConnectionError):
         await connection.exchange([PING], 20)
 
@@ -79,7 +89,7 @@ async def test_a_write_is_not_sent_on_a_connection_known_to_be_closed(server, wi
         await service.ping()
         (idle,) = wire.connections
         server.kill()
-        await eventually(lambda: not idle.is_open)
+        await eventually(lambda: is_closed(idle))
         with pytest.raises(StoreUnavailableError) as refused:
             await service.create_session(**SESSION)
     assert not refused.value.may_have_landed
@@ -94,15 +104,16 @@ async def test_a_full_server_is_named_as_the_cause(start_server):
             await backend.service().ping()
 
 
-async def test_a_refusal_that_comes_before_the_socket_is_taken_over_is_not_missed(server):
+async def test_a_refusal_that_comes_before_the_first_command_is_not_missed(server):
     class Slow(Connection):
         async def connect(self):
             await super().connect()
             await eventually(lambda: self._reader._buffer)
 
     server.admin.config_set("maxclients", 1)
+    refused = await connect(server, connection_class=Slow)
     with pytest.raises(ConnectionError, match="max number of clients"):
-        await connect(server, connection_class=Slow)
+        await refused.exchange([PING], 20)
 
 
 @pytest.mark.parametrize("reply", [b"HTTP/1.1 400 Bad Request\r\n\r\n", b"$100\r\nhalf", b""])
@@ -139,7 +150,7 @@ async def test_a_cancelled_waiter_passes_its_permit_to_the_next_in_the_queue(ser
 
 
 async def test_without_redis_pys_private_socket_its_public_calls_serve(server, monkeypatch):
-    monkeypatch.setattr(fast_socket, "socket_of", lambda connection: None)
+    monkeypatch.setattr(sockets, "transport_of", lambda connection: None)
     async with Backend.on(server) as backend:
         service = backend.service(call_timeout=0.6)
         async with service.subscribe(**USER) as changes:

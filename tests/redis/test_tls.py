@@ -1,5 +1,6 @@
 """TLS is checked in the same way on every redis-py and every Python."""
 
+import asyncio
 import shutil
 import ssl
 import subprocess
@@ -81,3 +82,15 @@ async def test_a_folder_of_authorities_and_a_client_key_with_a_password(tmp_path
         await ping(f"{url}&{ours}")
         with pytest.raises(StoreUnavailableError):
             await ping(url, call_timeout=0.5)
+
+
+async def test_a_connection_that_the_server_closed_is_replaced(tmp_path):
+    folder, port = certificates.issue(tmp_path / "ca"), free_port()
+    url = f"rediss://{HOST}:{port}?ssl_ca_certs={folder}/ca.pem"
+    with tls_server(folder, port) as server:
+        async with RedisSessionService(url) as service:
+            for pause in 0, 0.2:  # before and after the event loop has heard of it
+                await service.ping()
+                assert server.admin.client_kill_filter(_type="normal", skipme=True) == 1
+                await asyncio.sleep(pause)
+                assert await service.ping()

@@ -86,7 +86,7 @@ class Network:
 
 
 class _Connection:
-    is_open = True
+    _is_open = True
 
     def __init__(self, network):
         self._network = network
@@ -103,8 +103,11 @@ class _Connection:
         async with asyncio.timeout(seconds):
             return await network.send(call, commands)
 
+    async def is_open(self):
+        return self._is_open
+
     async def close(self):
-        self.is_open = False
+        self._is_open = False
 
 
 class _PubSubConnection:

@@ -90,9 +90,8 @@ class _Watched:
         self._wire, self._connection, self._where = wire, connection, where
         self.close = connection.close
 
-    @property
-    def is_open(self):
-        return self._connection.is_open
+    async def is_open(self):
+        return await self._connection.is_open()
 
     async def exchange(self, commands, seconds):
         wire, name = self._wire, name_of(commands[0])
