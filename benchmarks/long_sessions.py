@@ -12,13 +12,14 @@ import compacted
 from compacted import COLD, IN_MEMORY, LONG, SHORT, WARM
 from support.servers import Server
 from timing import Samples, interleave, milliseconds, print_table, target, timed
-from workload import APP, words
+from workload import APP, history, words
 
 from redis_sessions import RedisSessionService, SkipCompacted
 
 LISTED = (10, 100, 1000)
 APP_KEYS = 1000
 READ_EVENTS = 10_000
+READ_SIZES = (200, 1000, READ_EVENTS)
 
 
 async def listing_times(url: str, rounds: int) -> dict[tuple[str, int], Samples]:
@@ -81,6 +82,29 @@ async def blocking_times(url: str, rounds: int) -> dict[str, list[Samples]]:
     return {name: list(map(Samples, zip(*each, strict=True))) for name, each in found.items()}
 
 
+async def read_costs(url: str, rounds: int) -> dict[tuple[str, int], float]:
+    """A warm read's mean CPU time. A median would hide the full collections that it brings on."""
+    costs = {}
+    async with RedisSessionService(url, cache_bytes=2**30) as service:
+        for size in READ_SIZES:
+            ids = {"app_name": APP, "user_id": "collected", "session_id": str(size)}
+            await service.append_events(await service.create_session(**ids), history(size))
+            await service.get_session(**ids)
+            reads = rounds * max(READ_SIZES) // size
+            for name, prepare in (
+                ("As Python starts", gc.unfreeze),
+                ("After gc.freeze()", gc.freeze),
+            ):
+                gc.collect()
+                prepare()
+                started = time.process_time()
+                for _ in range(reads):
+                    await service.get_session(**ids)
+                costs[name, size] = (time.process_time() - started) / reads
+            gc.unfreeze()
+    return costs
+
+
 def print_medians(title: str, unit: str, times: dict[tuple[str, int], Samples]) -> None:
     names, sizes = (dict.fromkeys(each) for each in zip(*times, strict=True))
     print_table(
@@ -99,6 +123,14 @@ async def measure(server: Server, rounds: int) -> None:
             *("Our work", "Garbage collector", "Both"),
         ],
         ([name, *(milliseconds(each.p50) for each in row)] for name, row in blocking.items()),
+    )
+    costs = await read_costs(server.url, max(1, rounds // 5))
+    print_table(
+        ["A warm read, mean CPU in ms", *(f"{size:,} events" for size in READ_SIZES)],
+        (
+            [name, *(milliseconds(costs[name, size]) for size in READ_SIZES)]
+            for name in dict.fromkeys(name for name, _ in costs)
+        ),
     )
     turns = await compacted.turn_times(server.url, rounds)
     print_medians("Whole Runner turn with summaries", "events", turns)

@@ -15,7 +15,7 @@ from google.adk.auth import AuthConfig
 from google.adk.events import Event, EventActions
 from google.genai import types
 from pydantic import BaseModel
-from support.helpers import event
+from support.helpers import SESSION, event
 
 from redis_sessions._codec.events import to_document
 from redis_sessions._codec.fast_copy import builders, plans
@@ -80,18 +80,18 @@ def test_the_collector_stops_tracking_plans():
     assert not gc.is_tracked(nested)
 
 
-def test_the_collector_takes_copies_of_a_text_event_in_one_pass():
-    plan = plan_of(event("hi"))
-    gc.collect()
-    holder = {"events": plans.build_all([plan] * gc.get_threshold()[0])}
-    gc.collect(0)
-    numbers = {
-        id(part): n for n, each in enumerate(holder["events"]) for part in mutable_parts(each)
-    }
-    # What it comes back to, it moves to the end of its list.
-    order = [numbers[id(each)] for each in gc.get_objects() if id(each) in numbers]
-    assert len(order) > 10 * len(holder["events"])
-    assert order == sorted(order)
+async def test_the_collector_stays_on_during_a_long_read(simple, monkeypatch):
+    service, build, settings = simple.service(), plans.build, []
+    session = await service.create_session(**SESSION)
+    await service.append_events(session, [event("hi") for _ in range(1200)])
+
+    def collector():
+        return gc.isenabled(), gc.get_threshold(), gc.get_freeze_count() > 0
+
+    before = collector()
+    monkeypatch.setattr(plans, "build", lambda plan: settings.append(collector()) or build(plan))
+    assert await service.get_session(**SESSION) == session
+    assert gc.isenabled() and settings == [before] * 1200
 
 
 def test_the_parts_of_a_plan_count_towards_its_weight():

@@ -326,22 +326,3 @@ async def test_threads_share_the_cache(extremes):
         for number, line in enumerate(lines):
             await (service if number % 3 else rival).append_event(session, event(line))
         assert await asyncio.gather(*map(asyncio.wrap_future, readers)) == [lines] * 3
-
-
-@pytest.mark.parametrize("turned_on_meanwhile", [False, True])
-def test_a_copy_leaves_a_paused_collector_to_whoever_paused_it(monkeypatch, turned_on_meanwhile):
-    is_enabled = gc.isenabled
-
-    def look_just_before_another_thread_ends_its_copy():
-        found = is_enabled()
-        gc.enable()
-        return found
-
-    if turned_on_meanwhile:
-        monkeypatch.setattr(gc, "isenabled", look_just_before_another_thread_ends_its_copy)
-    gc.disable()
-    try:
-        plans.build_all([event("a")])
-        assert is_enabled() == turned_on_meanwhile
-    finally:
-        gc.enable()

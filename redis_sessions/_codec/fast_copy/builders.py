@@ -1,9 +1,6 @@
 """Compiles a function for each shape of event, as dataclasses compiles an __init__.
 
 The source is made of ADK's own field names. No stored text enters it.
-
-A builder makes each model, its __dict__ and its lists before what they hold. The garbage collector
-goes through objects from the oldest, and must come back to any that it meets before their owner.
 """
 
 import enum
@@ -86,19 +83,8 @@ def number_of(shape: Shape) -> int:
 
 
 @functools.cache
-def _defaults(model: type[BaseModel], nested_field: str | None) -> dict[str, Any]:
-    defaults = {name: field.default for name, field in model.model_fields.items()}
-    if nested_field:
-        # The builder overwrites this. Without a container in it, a dict is not tracked yet.
-        defaults[nested_field] = []
-    return defaults
-
-
-def _any_nested_field(shape: Model) -> str | None:
-    """A field that the builder sets, if the model may come to hold more than scalars."""
-    given = [name for name, each in zip(shape.given, shape.shapes, strict=True) if each != AS_IS]
-    made = [name for name, field in shape.model.model_fields.items() if field.default_factory]
-    return min(made or given, default=None)
+def _defaults(model: type[BaseModel]) -> dict[str, Any]:
+    return {name: field.default for name, field in model.model_fields.items()}
 
 
 class _Source:
@@ -124,10 +110,7 @@ class _Source:
         if isinstance(shape, Model):
             return self._model(shape)
         if isinstance(shape, ListOfOne):
-            items = f"items{len(self._lines)}"
-            self._lines.append(f"{items} = [None]")
-            self._lines.append(f"{items}[0] = {self._expression(shape.item)}")
-            return items
+            return f"[{self._expression(shape.item)}]"
         value = f"value{len(self._values)}"
         self._values.append(value)
         return shape.format(value) if isinstance(shape, str) else f"{self._name([*shape])}[{value}]"
@@ -138,7 +121,7 @@ class _Source:
         if not fits_a_blank or model.model_config.get("extra") == "allow":
             raise UnusualError
         instance, fields = f"instance{len(self._lines)}", f"fields{len(self._lines)}"
-        defaults = _defaults(model, _any_nested_field(shape))
+        defaults = _defaults(model)
         add(f"{instance} = new(Blank)")
         add(f"{instance}.__dict__ = {fields} = {self._name(defaults)}.copy()")
         add(f"{instance}.__pydantic_fields_set__ = {set(shape.given)!r}")

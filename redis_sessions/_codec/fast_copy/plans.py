@@ -10,7 +10,6 @@ unusual goes through pydantic instead, and its plan is the Event itself.
 import copy
 import enum
 import functools
-import gc
 import marshal
 import types
 from collections.abc import Callable, Iterable
@@ -47,20 +46,7 @@ def build(plan: Plan) -> Event:
 
 
 def build_all(plans: Iterable[Plan]) -> list[Event]:
-    if not gc.isenabled():  # perhaps by another thread, which may turn it on at any moment
-        return [build(plan) for plan in plans]
-    # None of this can be garbage yet. Left on, the collector would walk it again and again, and
-    # promote it to the oldest generation, whose growth is what brings on full collections.
-    # Collecting in batches is faster for one session, but brings on more of those under load.
-    gc.disable()
-    try:
-        events = [build(plan) for plan in plans]
-    finally:
-        gc.enable()
-    # An allocation sets off the collection that is due, while this frame holds the list. Held only
-    # by a newer object, it would cost a second pass over every copy: see builders.py.
-    set()  # noqa: B018
-    return events
+    return [build(plan) for plan in plans]
 
 
 def _plan(prepare_value: Prepare, value: Any) -> tuple[Any, ...]:
