@@ -49,7 +49,7 @@ class Lifetimes(NamedTuple):
         return min([self.own, *(ttl for ttl, used in self.writers.items() if used >= moment)])
 
 
-class Position(NamedTuple):
+class Checkpoint(NamedTuple):
     """A place in one feed. Times are in milliseconds, by the clock of that feed's server."""
 
     mark: Annotated[str, Field(pattern=r"^(-|[0-9]{1,15}-[0-9]{1,15}/[0-9]{18})$")]
@@ -64,19 +64,19 @@ class Position(NamedTuple):
     def has_passed(self, entry: FeedEntry) -> bool:
         return _order(entry.mark) <= _order(self.mark)
 
-    def step(self, entry: FeedEntry, lifetimes: Lifetimes) -> "Position | None":
-        """The position after `entry`, or None if something may lie between."""
+    def step(self, entry: FeedEntry, lifetimes: Lifetimes) -> "Checkpoint | None":
+        """The checkpoint after `entry`, or None if something may lie between."""
         moment = _order(entry.mark)[0]
         starts_feed = entry.previous == NO_MARK
         if self._was_idle_until(moment, lifetimes) if starts_feed else entry.previous == self.mark:
-            return Position(entry.mark, max(moment, self.confirmed))
+            return Checkpoint(entry.mark, max(moment, self.confirmed))
         return None
 
-    def confirm(self, reading: FeedReading, lifetimes: Lifetimes) -> "Position | None":
-        """The position at the end of the feed, or None if the feed ends somewhere else."""
+    def confirm(self, reading: FeedReading, lifetimes: Lifetimes) -> "Checkpoint | None":
+        """The checkpoint at the end of the feed, or None if the feed ends somewhere else."""
         last, now = reading.last_mark, reading.now
         if self._was_idle_until(now, lifetimes) if last == NO_MARK else last == self.mark:
-            return Position(last, now)
+            return Checkpoint(last, now)
         return None
 
     def is_too_old(self, now: int, lifetimes: Lifetimes) -> bool:

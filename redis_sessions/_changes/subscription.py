@@ -19,20 +19,20 @@ from .._redis.pubsub import Listener
 from .._state.records import RecordCodec
 from .._store.keys import Owner
 from .feeds import NO_MARK, FeedEntry, FeedReading, feeds_for, read_feeds
-from .model import Lifetimes, Position, StateChange
+from .model import Checkpoint, Lifetimes, StateChange
 
 logger = logging.getLogger("redis_sessions")
 
 _BUFFER_CHANGES = 256
 _BUFFER_BYTES = 2**20
 _CHECK_SECONDS = 2.0
-_POSITIONS = TypeAdapter(list[Position])
+_POSITIONS = TypeAdapter(list[Checkpoint])
 
 
 class _Buffered(NamedTuple):
     change: StateChange
     size: int
-    before: tuple[Position, ...]
+    before: tuple[Checkpoint, ...]
 
 
 class Subscription:
@@ -50,7 +50,7 @@ class Subscription:
         self._subject: tuple[object, ...] = ("changes", owner.app, owner.user, len(self._feeds))
         if owner.session is not None:
             self._subject += (owner.session,)
-        self._positions: list[Position] = []
+        self._positions: list[Checkpoint] = []
         self._buffer: deque[_Buffered] = deque()
         self._buffered_bytes = 0
         self._behind: set[int] = set()
@@ -109,7 +109,7 @@ class Subscription:
             readings = await read_feeds(self._backend, [(self._feeds[i], "") for i in group])
             for index, reading in zip(group, readings, strict=True):
                 self._note_lifetimes(index, reading)
-                self._positions.append(Position(reading.last_mark, reading.now))
+                self._positions.append(Checkpoint(reading.last_mark, reading.now))
 
     def _hear(self, channel: bytes, message: bytes) -> None:
         index = self._channels[channel]

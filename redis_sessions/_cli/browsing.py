@@ -19,7 +19,7 @@ from .._state.records import scope_of
 from .._store import scan
 from .._store.keys import Owner
 from .._transfer.model import delta_of
-from .companions import artifacts_seen_by, count_artifacts, latest_memories
+from .artifacts_and_memory import artifacts_seen_by, count_artifacts, latest_memories
 from .display import as_label, as_text, masked, moment, print_json, print_table, say, warn
 from .shell import json_option, on_store
 

@@ -54,7 +54,7 @@ async def examine(backend: Backend) -> list[Finding]:
     if all(finding.status != "fail" for finding in findings if finding.check != "eviction"):
         findings.append(layout := await _layout(backend))
         findings += await _archive(backend) if layout.status == "ok" else []
-        findings += await _companions(backend, min(free_bytes, default=None))
+        findings += await _artifacts_and_memory(backend, min(free_bytes, default=None))
     # The primaries of a cluster mostly say the same.
     return [*dict.fromkeys(findings), await _latency(client)]
 
@@ -184,7 +184,7 @@ async def _archive(backend: Backend) -> list[Finding]:
     return [Finding("archive", "ok", without_logins(f"{found}, in {table}"))]
 
 
-async def _companions(backend: Backend, free_bytes: int | None) -> list[Finding]:
+async def _artifacts_and_memory(backend: Backend, free_bytes: int | None) -> list[Finding]:
     """Nothing for a store that has no artifacts and no memory."""
     client, keys, holders = backend.client, backend.keys, Counter[str]()
     for app in await scan.apps(client, keys):

@@ -5,13 +5,13 @@ from collections import Counter
 from .._common.errors import DamagedSessionError
 from .._transfer.importer import Importer
 from .._transfer.model import (
-    ArtifactCopy,
-    Copy,
-    MemoryCopy,
+    ArtifactEntity,
+    Entity,
+    MemoryEntity,
     MismatchError,
-    SessionCopy,
+    SessionEntity,
     Source,
-    StateCopy,
+    StateEntity,
     Unreadable,
     cause_of,
 )
@@ -28,9 +28,9 @@ async def copy_in(source: Source, importer: Importer, as_json: bool) -> None:
     copier = _Copier(importer)
     label = "Copying sessions" if total else "Copying"
     with showing_progress(label, total or None) as step:
-        async for copy in source.copies():
-            await copier.put(copy)
-            if isinstance(copy, SessionCopy) or not total:
+        async for entity in source.entities():
+            await copier.put(entity)
+            if isinstance(entity, SessionEntity) or not total:
                 step()
     _report(copier.tallies, dry_run=importer.dry_run, as_json=as_json)
 
@@ -45,57 +45,57 @@ class _Copier:
         self._named = 0
         self._last_kept_file: object = None
 
-    async def put(self, copy: Copy | Unreadable) -> None:
-        name, size = _counted_as(copy)
+    async def put(self, entity: Entity | Unreadable) -> None:
+        name, size = _counted_as(entity)
         try:
-            self.tallies[name].update(await self._results(copy))
+            self.tallies[name].update(await self._results(entity))
         except (ValueError, MismatchError, DamagedSessionError) as error:
             self.tallies[name].update(["failed"] * size)
-            warn(f"Could not copy {copy}: {cause_of(error)}")
+            warn(f"Could not copy {entity}: {cause_of(error)}")
 
-    async def _results(self, copy: Copy | Unreadable) -> list[str]:
+    async def _results(self, entity: Entity | Unreadable) -> list[str]:
         results: list[tuple[object, str]]
-        match copy:
+        match entity:
             case Unreadable():
-                raise ValueError(copy.cause)
-            case ArtifactCopy():
-                return [await self._put_artifact(copy)]
-            case SessionCopy():
-                results = [(copy, await self._importer.put_session(copy))]
-            case StateCopy():
-                by_key = await self._importer.put_state(copy)
-                results = [(f"{key!r} in {copy}", result) for key, result in by_key.items()]
-            case MemoryCopy():
-                pairs = zip(copy.items, await self._importer.memory.put(copy), strict=True)
-                results = [(f"{item} in {copy}", result) for item, result in pairs]
+                raise ValueError(entity.cause)
+            case ArtifactEntity():
+                return [await self._put_artifact(entity)]
+            case SessionEntity():
+                results = [(entity, await self._importer.put_session(entity))]
+            case StateEntity():
+                by_key = await self._importer.put_state(entity)
+                results = [(f"{key!r} in {entity}", result) for key, result in by_key.items()]
+            case MemoryEntity():
+                pairs = zip(entity.items, await self._importer.memory.put(entity), strict=True)
+                results = [(f"{item} in {entity}", result) for item, result in pairs]
         for what in (what for what, result in results if result == "kept"):
             self._named += 1
             if self._named <= _MOST_NAMED:
                 warn(f"Kept the store's own version of {what}.")
         return [result for _, result in results]
 
-    async def _put_artifact(self, copy: ArtifactCopy) -> str:
+    async def _put_artifact(self, entity: ArtifactEntity) -> str:
         """Every file that differs is named, however many there are."""
-        result = await self._importer.artifacts.put(copy)
-        file = copy.app, copy.user, copy.session, copy.name
+        result = await self._importer.artifacts.put(entity)
+        file = entity.app, entity.user, entity.session, entity.name
         if result == "kept" and file != self._last_kept_file:
             self._last_kept_file = file
-            warn(f"Kept the store's own {copy}, which differs. No later version was copied.")
+            warn(f"Kept the store's own {entity}, which differs. No later version was copied.")
         return result
 
 
-def _counted_as(copy: Copy | Unreadable) -> tuple[str, int]:
-    match copy:
+def _counted_as(entity: Entity | Unreadable) -> tuple[str, int]:
+    match entity:
         case Unreadable():
-            return copy.counts_in, 1
-        case SessionCopy():
+            return entity.counts_in, 1
+        case SessionEntity():
             return "sessions", 1
-        case StateCopy():
-            return "shared_keys", len(copy.state)
-        case ArtifactCopy():
+        case StateEntity():
+            return "shared_keys", len(entity.state)
+        case ArtifactEntity():
             return "artifact_versions", 1
-        case MemoryCopy():
-            return "memory_items", len(copy.items)
+        case MemoryEntity():
+            return "memory_items", len(entity.items)
 
 
 def _report(tallies: dict[str, Counter[str]], *, dry_run: bool, as_json: bool) -> None:

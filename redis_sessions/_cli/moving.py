@@ -16,7 +16,7 @@ from .._transfer.files import MAX_RECORD_MB, Files, fits_by_default
 from .._transfer.from_disk import Folders
 from .._transfer.from_store import OwnStore, Selection
 from .._transfer.importer import Importer
-from .._transfer.model import SessionCopy, StateCopy, Unreadable
+from .._transfer.model import SessionEntity, StateEntity, Unreadable
 from .._transfer.sources import REDIS_KINDS, open_source
 from .copying import copy_in
 from .display import showing_progress, warn
@@ -167,19 +167,19 @@ async def export(
     total = await source.count_sessions() if selection == Selection() else None
     with showing_progress("Exporting sessions", total) as step:
         click.echo(jsonl.START)
-        async for copy in source.sessions_and_state() if sessions_only else source.copies():
-            if isinstance(copy, Unreadable):
+        async for entity in source.sessions_and_state() if sessions_only else source.entities():
+            if isinstance(entity, Unreadable):
                 unreadable += 1
-                warn(f"Could not export {copy}: {copy.cause}")
+                warn(f"Could not export {entity}: {entity.cause}")
                 continue
-            shown = copy if with_secrets else jsonl.leave_out_secrets(copy)
-            stripped += shown is not copy
-            if isinstance(shown, SessionCopy):
+            shown = entity if with_secrets else jsonl.leave_out_secrets(entity)
+            stripped += shown is not entity
+            if isinstance(shown, SessionEntity):
                 written += 1
                 step()
-            if not isinstance(shown, StateCopy) or shown.state:
+            if not isinstance(shown, StateEntity) or shown.state:
                 click.echo(line := jsonl.to_line(shown))
-                events = len(shown.events) if isinstance(shown, SessionCopy) else 0
+                events = len(shown.events) if isinstance(shown, SessionEntity) else 0
                 if not fits_by_default(line, events):
                     warn(f"Importing {shown} will need a larger --max-record-mb.")
         click.echo(jsonl.END)

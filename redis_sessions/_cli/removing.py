@@ -14,7 +14,7 @@ from .._state.operations import State
 from .._state.records import without_version
 from .._store.keys import Owner
 from .._turns.turns import Turns
-from .companions import count_artifacts, latest_memories
+from .artifacts_and_memory import count_artifacts, latest_memories
 from .display import printable, say, showing_progress, warn
 from .shell import archive_option, run, url_option
 

@@ -15,7 +15,7 @@ from .._sessions.service import RedisSessionService, backend_of
 from .adk_flags import adk_flags, apply_flags, check_plugins
 from .run_options import run_options
 from .shell import archive_option, url_option
-from .whereabouts import announce_storage
+from .storage_report import announce_storage
 
 # Our own drain ends requests sooner; this is for whatever ignores being cancelled.
 _SECONDS_PAST_GRACE = 1

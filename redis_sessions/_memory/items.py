@@ -38,7 +38,7 @@ class Item(NamedTuple):
         return cls(kind, place[:n], place[n : 2 * n], place[2 * n :], stored[_HEADER_LENGTH:])
 
 
-class Position(NamedTuple):
+class Watermark(NamedTuple):
     """How far a reader has come: the last item's number, and its stamp.
 
     A stamp is a digest of all the writes up to its item.
@@ -48,10 +48,10 @@ class Position(NamedTuple):
     stamp: bytes = b""
 
 
-class Slice(NamedTuple):
-    """Consecutive items. They start at 1 again if the log no longer has the reader's position."""
+class LogPage(NamedTuple):
+    """Consecutive items. They start at 1 again if the log no longer has the reader's watermark."""
 
     first: int
     items: list[Item]
-    end: Position
+    end: Watermark
     is_last: bool

@@ -21,10 +21,10 @@ from .calls import (
     ReadMemoryLog,
     Undone,
 )
-from .items import DELETED, DIRECT, ENTRY, STAMP_LENGTH, Item, Position, Slice
+from .items import DELETED, DIRECT, ENTRY, STAMP_LENGTH, Item, LogPage, Watermark
 
 _BATCH_ITEMS, _BATCH_BYTES = 500, 2**20
-_START = Position()
+_START = Watermark()
 
 
 class MemoryLog:
@@ -48,23 +48,23 @@ class MemoryLog:
         document: Document = unpack(packed)
         return document
 
-    async def read_slice(self, after: Position) -> Slice:
+    async def read_page(self, after: Watermark) -> LogPage:
         call = ReadMemoryLog(last=after.number, last_stamp=after.stamp)
         count, first, stored = (await self._backend.executor.run(call, self.user)).details
-        end = after if first > 1 else Position()
+        end = after if first > 1 else Watermark()
         if stored:
-            end = Position(first + len(stored) - 1, stored[-1][:STAMP_LENGTH])
-        return Slice(first, list(map(Item.parse, stored)), end, end.number >= count)
+            end = Watermark(first + len(stored) - 1, stored[-1][:STAMP_LENGTH])
+        return LogPage(first, list(map(Item.parse, stored)), end, end.number >= count)
 
     async def items(self) -> AsyncIterator[Item]:
         """All of them, in order."""
-        position, is_last = Position(), False
+        watermark, is_last = Watermark(), False
         while not is_last:
-            _, items, position, is_last = await self.read_slice(position)
+            _, items, watermark, is_last = await self.read_page(watermark)
             for item in items:
                 yield item
 
-    async def numbered(self, numbers: Sequence[int], as_of: Position = _START) -> list[Item]:
+    async def numbered(self, numbers: Sequence[int], as_of: Watermark = _START) -> list[Item]:
         """Empty if the log no longer has `as_of`, as the numbers then mean other items."""
         stored = await self._fields(list(map(str, numbers)), as_of)
         return [Item.parse(each) for each in stored if each]
@@ -108,7 +108,7 @@ class MemoryLog:
     async def delete(self, id: str) -> None:
         await self._backend.executor.run(DeleteMemory(write_id=new_write_id(), id=id), self.user)
 
-    async def _fields(self, fields: Sequence[str], as_of: Position = _START) -> list[bytes]:
+    async def _fields(self, fields: Sequence[str], as_of: Watermark = _START) -> list[bytes]:
         values: list[bytes] = []
         for at in range(0, len(fields), _BATCH_ITEMS):
             call = ReadMemoryFields(

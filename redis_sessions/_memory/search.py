@@ -10,7 +10,7 @@ from .._codec.events import model_from
 from .._common.offloading import off_loop_if
 from .._store.keys import Ids
 from .index import Index
-from .items import DIRECT, ENTRY, ERASURE, NO_SESSION, Item, Position, Slice
+from .items import DIRECT, ENTRY, ERASURE, NO_SESSION, Item, LogPage, Watermark
 from .log import MemoryLog
 from .terms import terms_of_entry, terms_of_query
 
@@ -25,7 +25,7 @@ class _Indexed:
     """An index, and how far into the log it goes."""
 
     index: Index = field(default_factory=Index)
-    position: Position = field(default_factory=Position)
+    watermark: Watermark = field(default_factory=Watermark)
 
 
 class Search:
@@ -41,8 +41,8 @@ class Search:
         for _ in range(_MOST_ATTEMPTS):
             indexed = await self._current_index(log)
             with self._lock:
-                numbers, position = indexed.index.best(terms, RESULTS), indexed.position
-            items = [item for item in await log.numbered(numbers, position) if item.kind == ENTRY]
+                numbers, watermark = indexed.index.best(terms, RESULTS), indexed.watermark
+            items = [item for item in await log.numbered(numbers, watermark) if item.kind == ENTRY]
             if len(items) == len(numbers):  # or else one has just been replaced or erased
                 break
         return [model_from(log.document_in(item), MemoryEntry) for item in items]
@@ -51,14 +51,14 @@ class Search:
         with self._lock:
             indexed = self._recent.get(log.user.ids) or _Indexed()
         while True:
-            position = indexed.position
-            found = await log.read_slice(position)
+            watermark = indexed.watermark
+            found = await log.read_page(watermark)
             texts = [_text(log, item) for item in found.items]
             terms = await off_loop_if(sum(map(len, texts)) > _LONG_TEXT, _terms_of_each, texts)
             with self._lock:
-                if found.first != position.number + 1:
+                if found.first != watermark.number + 1:
                     indexed = _Indexed()
-                elif indexed.position != position:
+                elif indexed.watermark != watermark:
                     continue  # another search got there first
                 _extend(indexed, found, terms)
                 self._recent.pop(log.user.ids, None)
@@ -79,9 +79,9 @@ def _terms_of_each(texts: list[str]) -> list[list[str]]:
     return list(map(terms_of_entry, texts))
 
 
-def _extend(indexed: _Indexed, found: Slice, terms: list[list[str]]) -> None:
+def _extend(indexed: _Indexed, found: LogPage, terms: list[list[str]]) -> None:
     for item, its_terms in zip(found.items, terms, strict=True):
         indexed.index.add(its_terms, None if item.session in (NO_SESSION, DIRECT) else item.session)
         if item.kind == ERASURE:
             indexed.index.remove(int(item.body))
-    indexed.position = found.end
+    indexed.watermark = found.end

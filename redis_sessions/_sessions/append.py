@@ -14,7 +14,7 @@ from .._codec.events import with_delta
 from .._codec.values import pack
 from .._common.errors import StaleSessionError, not_found
 from .._common.locks import KeyedLocks
-from .._state import adk_writes, first_offers, refresh
+from .._state import adk_writes, failed_appends, refresh
 from .._state.contention import Contender
 from .._state.merge import MISSING
 from .._state.operations import State
@@ -89,12 +89,12 @@ class Appender:
         except BaseException:
             if keys:
                 marker = Marker.found_on(session)
-                first_offers.remember(owner, batch, marker.seen() if marker else None)
+                failed_appends.remember(owner, batch, marker.seen() if marker else None)
             self._note_turn(owner, session, events[-1], has_failed=True)
             raise
         self._note_turn(owner, session, events[-1], has_failed=False)
         if keys:
-            first_offers.forget(batch)
+            failed_appends.forget(batch)
 
     async def _append(
         self,

@@ -13,7 +13,7 @@ from .._codec.events import Document, to_document
 from .._codec.values import canonical, plain
 from .._common.errors import StateConflictError
 from .._common.limits import check_size
-from .._state import adk_writes, first_offers
+from .._state import adk_writes, failed_appends
 from .._state.policies import KeyWrite
 from .._state.records import TEMP_PREFIX, storable, storable_key
 from .._state.revision import UNKNOWN
@@ -57,7 +57,7 @@ def plan(owner: Owner, session: Session, drafts: list[Draft], max_bytes: int) ->
     for index, each in enumerate(drafts):
         if not each.event.actions.state_delta:
             continue
-        first = first_offers.recall(owner, each, session.state)
+        first = failed_appends.recall(owner, each, session.state)
         plans = _plans(session, each, skipping=first.keys())
         if live := {key: plan.value for key, plan in plans.items() if plan.replaces_offer}:
             each.event.actions.state_delta.update(live)  # its readers must see the result too

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-from .jsonl import copies_in
-from .model import Copy, SessionCopy, cause_of
+from .jsonl import entities_in
+from .model import Entity, SessionEntity, cause_of
 
 MAX_RECORD_MB = 64
 """The default limit on one record, which is held in memory whole."""
@@ -28,23 +28,23 @@ class Files:
     """A source. Counting its sessions checks every file, so a bad one is met before any write."""
 
     def __init__(
-        self, paths: Mapping[str, Path], check: Callable[[Copy], object], max_record_mb: int
+        self, paths: Mapping[str, Path], check: Callable[[Entity], object], max_record_mb: int
     ) -> None:
         self._max_record_mb = max_record_mb
         self._paths = paths
         self._check = check
 
     async def count_sessions(self) -> int:
-        return sum([isinstance(copy, SessionCopy) async for copy in self.copies()])
+        return sum([isinstance(entity, SessionEntity) async for entity in self.entities()])
 
-    async def copies(self) -> AsyncIterator[Copy]:
+    async def entities(self) -> AsyncIterator[Entity]:
         for name, path in self._paths.items():
             with path.open("rb") as file:
                 text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
-                for copy in self._copies_in(name, text):
-                    yield copy
+                for entity in self._entities_in(name, text):
+                    yield entity
 
-    def _copies_in(self, name: str, text: TextIO) -> Iterator[Copy]:
+    def _entities_in(self, name: str, text: TextIO) -> Iterator[Entity]:
         line, open_exports = 0, 0
         for line, record in _values(name, text, self._max_record_mb):
             if not isinstance(record, dict):
@@ -52,9 +52,9 @@ class Files:
             open_exports += (record.get("type") == "export") - (record.get("type") == "end")
             try:
                 _check_event_count(record, self._max_record_mb * _EVENTS_PER_MB)
-                for copy in copies_in(record):
-                    self._check(copy)
-                    yield copy
+                for entity in entities_in(record):
+                    self._check(entity)
+                    yield entity
             except ValueError as error:
                 raise BadFileError(name, line, cause_of(error)) from None
         if not line:

@@ -10,7 +10,7 @@ import tenacity
 from google.adk.sessions import BaseSessionService
 from google.genai.errors import APIError
 
-from .model import Copy, Unreadable, cause_of, session_copy, shared_copies_in
+from .model import Entity, Unreadable, cause_of, session_entity, shared_entities_in
 
 logger = logging.getLogger("redis_sessions")
 
@@ -53,12 +53,12 @@ class AnyService:
         self._ids = [(session.user_id, session.id) for session in newest_first]
         return len(self._ids)
 
-    async def copies(self) -> AsyncIterator[Copy | Unreadable]:
+    async def entities(self) -> AsyncIterator[Entity | Unreadable]:
         for user, session_id in self._ids:
-            for copy in await self._read(user, session_id):
-                yield copy
+            for entity in await self._read(user, session_id):
+                yield entity
 
-    async def _read(self, user: str, session_id: str) -> list[Copy | Unreadable]:
+    async def _read(self, user: str, session_id: str) -> list[Entity | Unreadable]:
         now = time.time()
         try:
             session = await self._get_session(
@@ -66,7 +66,7 @@ class AnyService:
             )
             if session is None:
                 return []
-            return [*shared_copies_in(session), session_copy(session, now)]
+            return [*shared_entities_in(session), session_entity(session, now)]
         except (ValueError, RuntimeError) as error:
             return [unreadable_session(self._app, user, session_id, error)]
 

@@ -20,7 +20,7 @@ from .._backend import Backend
 from .._codec.events import document_of
 from .._codec.values import plain
 from . import left_on_disk
-from .model import ArtifactCopy, Unreadable, cause_of
+from .model import ArtifactEntity, Unreadable, cause_of
 
 logger = logging.getLogger("redis_sessions")
 
@@ -61,7 +61,7 @@ async def artifact_folders(path: Path, app: str | None, max_bytes: int) -> Async
 
 
 class Folders:
-    """Gives the artifacts under some `apps` or `users` folders as copies."""
+    """Gives the artifacts under some `apps` or `users` folders as entities."""
 
     def __init__(self, trees: list[Path], app: str | None, max_bytes: int) -> None:
         self._trees = trees
@@ -76,7 +76,7 @@ class Folders:
     async def count_sessions(self) -> int:
         return 0
 
-    async def copies(self) -> AsyncIterator[ArtifactCopy | Unreadable]:
+    async def entities(self) -> AsyncIterator[ArtifactEntity | Unreadable]:
         for tree in self._trees:
             errors: list[OSError] = []
             for folder, inside, _ in os.walk(tree, onerror=errors.append):
@@ -84,14 +84,14 @@ class Folders:
                 ids = _FILE_FOLDER.fullmatch(Path(folder).relative_to(tree.parent).as_posix())
                 if ids and "versions" in inside and self._app in (None, ids["app"] or self._app):
                     try:
-                        for copy in self._versions_in(Path(folder), ids):
-                            yield copy
+                        for entity in self._versions_in(Path(folder), ids):
+                            yield entity
                     except (OSError, ValueError) as error:
                         yield Unreadable(folder, cause_of(error), "artifact_versions")
             for each in errors:
                 yield Unreadable(each.filename, cause_of(each), "artifact_versions")
 
-    def _versions_in(self, folder: Path, ids: re.Match[str]) -> Iterator[ArtifactCopy]:
+    def _versions_in(self, folder: Path, ids: re.Match[str]) -> Iterator[ArtifactEntity]:
         inside = (folder / "versions").iterdir()
         versions = sorted((int(each.name), each) for each in inside if each.name.isdecimal())
         if not versions:
@@ -105,9 +105,9 @@ class Folders:
             metadata = _metadata_in(path)
             part = document_of(self._part(path / folder.name, metadata))
             details = metadata.create_time, metadata.mime_type, plain(metadata.custom_metadata)
-            copy = ArtifactCopy(app, ids["user"], ids["session"], name, version, part, *details)
-            yield from _fillers(range(expected, version), copy)
-            yield copy
+            entity = ArtifactEntity(app, ids["user"], ids["session"], name, version, part, *details)
+            yield from _fillers(range(expected, version), entity)
+            yield entity
             expected = version + 1
 
     def _part(self, path: Path, metadata: FileArtifactVersion) -> types.Part:
@@ -135,7 +135,7 @@ def _metadata_in(version: Path) -> FileArtifactVersion:
     return metadata
 
 
-def _fillers(gap: range, following: ArtifactCopy) -> Iterator[ArtifactCopy]:
+def _fillers(gap: range, following: ArtifactEntity) -> Iterator[ArtifactEntity]:
     """A killed save leaves a number unused. Events name versions, so later ones keep theirs."""
     if gap.stop - gap.start > _LONGEST_GAP:
         raise ValueError(f"More than {_LONGEST_GAP:,} versions before {gap.stop} are missing")

@@ -14,7 +14,7 @@ from redis.crc import key_slot
 
 from .._redis.client import Client
 from .._store.scan import scan
-from .model import Copy, Unreadable, cause_of, session_copy, shared_copies_in, shared_copy
+from .model import Entity, Unreadable, cause_of, session_entity, shared_entities_in, shared_entity
 
 logger = logging.getLogger("redis_sessions")
 
@@ -44,7 +44,7 @@ class _OtherRedis:
                 count += self._app in (None, session.app_name)
         return count
 
-    async def copies(self) -> AsyncIterator[Copy | Unreadable]:
+    async def entities(self) -> AsyncIterator[Entity | Unreadable]:
         # A session may hold stale copies of shared keys, which count only where no other is.
         known: set[tuple[str, str | None, str]] = set()
         for prefix in self.app_prefix, self.user_prefix:
@@ -52,7 +52,7 @@ class _OtherRedis:
                 for app, user in self._owners(key.decode(errors="replace"), prefix):
                     now = time.time()
                     try:
-                        shared = shared_copy(app, user, await self._state(key), now)
+                        shared = shared_entity(app, user, await self._state(key), now)
                     except ValueError as error:
                         yield _unreadable(key, error)
                     else:
@@ -63,12 +63,12 @@ class _OtherRedis:
                 yield session
             elif self._app in (None, session.app_name):
                 try:
-                    for shared in shared_copies_in(session):
+                    for shared in shared_entities_in(session):
                         owner = shared.app, shared.user
                         rest = {k: v for k, v in shared.state.items() if (*owner, k) not in known}
                         if rest:
                             yield shared._replace(state=rest)
-                    yield session_copy(session, now)
+                    yield session_entity(session, now)
                 except ValueError as error:
                     yield Unreadable(f"session {session.id!r}", cause_of(error))
 

@@ -1,4 +1,4 @@
-"""ADK's SQL services as sources. ADK reads a copy, as it alters any database that it is given."""
+"""ADK's SQL services as sources. ADK reads a clone, as it alters any database that it is given."""
 
 import contextlib
 import json
@@ -13,8 +13,16 @@ from zoneinfo import ZoneInfo
 from google.adk.sessions import BaseSessionService
 
 from .from_adk import unreadable_session
-from .model import Copy, SessionCopy, StateCopy, Unreadable, cause_of, session_copy, shared_copy
-from .sql_copy import SCHEMA_VERSION, TABLES, SqlCopy, check_schema_version
+from .model import (
+    Entity,
+    SessionEntity,
+    StateEntity,
+    Unreadable,
+    cause_of,
+    session_entity,
+    shared_entity,
+)
+from .sql_clone import SCHEMA_VERSION, TABLES, SqlClone, check_schema_version
 
 logger = logging.getLogger("redis_sessions")
 
@@ -43,7 +51,7 @@ class SqlService:
     async def count_sessions(self) -> int:
         return int(self._select("count(*) FROM sessions").fetchone()[0])
 
-    async def copies(self) -> AsyncIterator[Copy | Unreadable]:
+    async def entities(self) -> AsyncIterator[Entity | Unreadable]:
         now = self._copied_at
         for columns in "NULL, state FROM app_states", "user_id, state FROM user_states":
             for app, user, state in self._select(f"app_name, {columns}"):
@@ -51,9 +59,9 @@ class SqlService:
                     values = json.loads(state or "{}") or {}
                     if not isinstance(values, dict):
                         raise ValueError("The state is not a JSON object")
-                    yield shared_copy(app, user, values, now)
+                    yield shared_entity(app, user, values, now)
                 except ValueError as error:
-                    yield Unreadable(str(StateCopy(app, user, {}, now)), cause_of(error))
+                    yield Unreadable(str(StateEntity(app, user, {}, now)), cause_of(error))
         for app, user, session_id in self._select("app_name, user_id, id FROM sessions"):
             try:
                 session = await self._service.get_session(
@@ -61,11 +69,11 @@ class SqlService:
                 )
                 if session is None:
                     raise ValueError("ADK does not find it under that id")
-                copy = session_copy(session, now)
+                entity = session_entity(session, now)
             except Exception as error:  # a damaged pickle can raise anything
                 yield unreadable_session(app, user, session_id, error)
             else:
-                yield _with_true_time(copy) if self._from_server else copy
+                yield _with_true_time(entity) if self._from_server else entity
 
     def _select(self, what: str) -> sqlite3.Cursor:
         return self._tables.execute(_query(what, self._app), {"app": self._app})
@@ -75,17 +83,17 @@ def _query(what: str, app: str | None) -> str:
     return f"SELECT {what}" + ("" if app is None else " WHERE app_name = :app")
 
 
-def _with_true_time(copy: SessionCopy) -> SessionCopy:
+def _with_true_time(entity: SessionEntity) -> SessionEntity:
     """On a server, ADK before 2.7 gave a session the time of its last event, as a local time."""
-    last = copy.events[-1]["timestamp"] if copy.events else copy.time
-    offset = round(copy.time - last, 5)
-    return copy._replace(time=last) if offset and offset in _ZONE_OFFSETS else copy
+    last = entity.events[-1]["timestamp"] if entity.events else entity.time
+    offset = round(entity.time - last, 5)
+    return entity._replace(time=last) if offset and offset in _ZONE_OFFSETS else entity
 
 
 @contextlib.contextmanager
 def _scratch_database() -> Iterator[tuple[sqlite3.Connection, str]]:
     with tempfile.TemporaryDirectory() as folder:
-        path = f"{folder}/copy.db"
+        path = f"{folder}/clone.db"
         with contextlib.closing(sqlite3.connect(path)) as connection:
             yield connection, path
 
@@ -118,14 +126,14 @@ async def sqlite_file(
             return
         with _needing("sql"):
             import sqlalchemy.ext.asyncio  # noqa: F401
-        with _scratch_database() as (tables, copy_path):
-            copy = SqlCopy(tables, zone)
+        with _scratch_database() as (tables, clone_path):
+            clone = SqlClone(tables, zone)
             for table in TABLES:
                 rows = snapshot.execute(_query(f"* FROM {table}", app), {"app": app})
-                copy.create(table, (column[0] for column in rows.description))
-                copy.insert(table, rows)
-            copy.finish(from_sqlite=True)
-            async with _reader(tables, copy_path) as service:
+                clone.create(table, (column[0] for column in rows.description))
+                clone.insert(table, rows)
+            clone.finish(from_sqlite=True)
+            async with _reader(tables, clone_path) as service:
                 yield SqlService(service, tables, app, now)
 
 
@@ -148,15 +156,15 @@ def _take_snapshot(path: Path, snapshot: sqlite3.Connection) -> None:
 @contextlib.asynccontextmanager
 async def database(url: str, app: str | None, zone: ZoneInfo | None) -> AsyncIterator[SqlService]:
     now = time.time()
-    with _scratch_database() as (tables, copy_path):
-        copy = SqlCopy(tables, zone)
-        await _download(url, app, copy)
-        copy.finish(from_sqlite=False)
-        async with _reader(tables, copy_path) as service:
+    with _scratch_database() as (tables, clone_path):
+        clone = SqlClone(tables, zone)
+        await _download(url, app, clone)
+        clone.finish(from_sqlite=False)
+        async with _reader(tables, clone_path) as service:
             yield SqlService(service, tables, app, now, from_server=True)
 
 
-async def _download(url: str, app: str | None, copy: SqlCopy) -> None:
+async def _download(url: str, app: str | None, clone: SqlClone) -> None:
     """In one transaction, so that states and events are of the same moment."""
     with _needing("postgres" if url.startswith("postgresql") else "sql"):
         from sqlalchemy import inspect, text
@@ -169,9 +177,9 @@ async def _download(url: str, app: str | None, copy: SqlCopy) -> None:
                 check_schema_version(await connection.scalar(text(SCHEMA_VERSION)))
             for table in TABLES:
                 rows = await connection.stream(text(_query(f"* FROM {table}", app)), {"app": app})
-                copy.create(table, rows.keys())
+                clone.create(table, rows.keys())
                 async for batch in rows.partitions(_ROWS_PER_FETCH):
-                    copy.insert(table, batch)
+                    clone.insert(table, batch)
     except Exception as error:  # each driver has its own
         raise ValueError(f"The source database failed: {cause_of(error)}") from None
     finally:
@@ -187,7 +195,7 @@ async def _reader(tables: sqlite3.Connection, path: str) -> AsyncIterator[BaseSe
     adk_logger = logging.getLogger("google_adk")
     level = adk_logger.level
     try:
-        adk_logger.setLevel("ERROR")  # its advice to upgrade the schema would be about our copy
+        adk_logger.setLevel("ERROR")  # its advice to upgrade the schema would be about our clone
         try:
             await service.prepare_tables()
         finally:

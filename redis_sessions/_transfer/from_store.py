@@ -16,7 +16,7 @@ from .._store import scan
 from .._store.keys import Owner
 from .artifacts import artifacts_of
 from .memory import memory_of
-from .model import Copy, SessionCopy, StateCopy, Unreadable
+from .model import Entity, SessionEntity, StateEntity, Unreadable
 
 
 class Selection(NamedTuple):
@@ -28,7 +28,7 @@ class Selection(NamedTuple):
 
 
 class OwnStore:
-    """Gives some apps of a store as copies."""
+    """Gives some apps of a store as entities."""
 
     def __init__(
         self, backend: Backend, apps: Sequence[str], selection: Selection | None = None
@@ -44,17 +44,17 @@ class OwnStore:
     async def count_sessions(self) -> int:
         return sum([await self._listing.count(self._backend.owner(app)) for app in self._apps])
 
-    async def copies(self) -> AsyncIterator[Copy | Unreadable]:
+    async def entities(self) -> AsyncIterator[Entity | Unreadable]:
         # Sessions go first, so that their artifacts get their lifetimes.
-        async for copy in self.sessions_and_state():
-            yield copy
+        async for entity in self.sessions_and_state():
+            yield entity
         for app in self._apps:
             async for version in artifacts_of(self._backend, app, self._selects):
                 yield version
             async for items in memory_of(self._backend, app, self._selects):
                 yield items
 
-    async def sessions_and_state(self) -> AsyncIterator[Copy | Unreadable]:
+    async def sessions_and_state(self) -> AsyncIterator[Entity | Unreadable]:
         for app in self._apps:
             yield await self._shared(app, only := self._selection.user)
             if only is None:
@@ -72,7 +72,7 @@ class OwnStore:
                         raise
                     yield Unreadable(str(owner), str(error))
 
-    async def read_session(self, owner: Owner) -> tuple[SessionCopy, str] | None:
+    async def read_session(self, owner: Owner) -> tuple[SessionEntity, str] | None:
         """The session and its epoch."""
         assert owner.user is not None and owner.session is not None
         now = time.time()
@@ -82,7 +82,7 @@ class OwnStore:
         stored = self._state.records.decode(owner, snapshot.records)
         state = {key: each.value for key, each in stored.items() if scope_of(key) == "session"}
         ids = owner.app, owner.user, owner.session
-        return SessionCopy(*ids, state, events, snapshot.time, now, snapshot.ttl), snapshot.epoch
+        return SessionEntity(*ids, state, events, snapshot.time, now, snapshot.ttl), snapshot.epoch
 
     async def _selects(self, owner: Owner) -> bool:
         """It reads no events, so it never calls the archive."""
@@ -100,7 +100,7 @@ class OwnStore:
         time = found[0].time
         return (since is None or since <= time) and (until is None or time < until)
 
-    async def _shared(self, app: str, user: str | None) -> StateCopy:
+    async def _shared(self, app: str, user: str | None) -> StateEntity:
         now = time.time()
         stored = await self._state.read(self._backend.owner(app, user))
-        return StateCopy(app, user, {key: each.value for key, each in stored.items()}, now)
+        return StateEntity(app, user, {key: each.value for key, each in stored.items()}, now)

@@ -15,14 +15,14 @@ from .._state.secrets import without_secrets
 from . import jsonl_companions
 from .json_forms import EVENT, NO_BYTES, from_plain, from_tagged, needs_tags, tagged, to_json
 from .model import (
-    ArtifactCopy,
-    Copy,
-    MemoryCopy,
-    SessionCopy,
-    StateCopy,
-    session_copy,
-    shared_copies_in,
-    shared_copy,
+    ArtifactEntity,
+    Entity,
+    MemoryEntity,
+    SessionEntity,
+    StateEntity,
+    session_entity,
+    shared_entities_in,
+    shared_entity,
 )
 from .saved_sessions import EVENT_FIELDS, LEAST_MILLISECONDS, in_seconds, read_saved, warn_once
 
@@ -56,42 +56,42 @@ class _SessionLine(BaseModel):
     session: dict[str, Any]
 
 
-def leave_out_secrets(copy: Copy) -> Copy:
+def leave_out_secrets(entity: Entity) -> Entity:
     """Gives back the same object if it has none."""
-    if isinstance(copy, ArtifactCopy | MemoryCopy):
-        return jsonl_companions.leave_out_secrets(copy)
-    state = without_secrets(copy.state)
-    if isinstance(copy, StateCopy):
-        return copy if state is copy.state else copy._replace(state=state, lacks_secrets=True)
-    events = without_secrets(copy.events)
-    if state is copy.state and events is copy.events:
-        return copy
-    return copy._replace(state=state, events=events, lacks_secrets=True)
+    if isinstance(entity, ArtifactEntity | MemoryEntity):
+        return jsonl_companions.leave_out_secrets(entity)
+    state = without_secrets(entity.state)
+    if isinstance(entity, StateEntity):
+        return entity if state is entity.state else entity._replace(state=state, lacks_secrets=True)
+    events = without_secrets(entity.events)
+    if state is entity.state and events is entity.events:
+        return entity
+    return entity._replace(state=state, events=events, lacks_secrets=True)
 
 
-def session_fields(copy: SessionCopy) -> dict[str, Any]:
-    ids = {"id": copy.session, "app_name": copy.app, "user_id": copy.user}
-    return ids | {"last_update_time": copy.time, "state": copy.state, "events": copy.events}
+def session_fields(entity: SessionEntity) -> dict[str, Any]:
+    ids = {"id": entity.session, "app_name": entity.app, "user_id": entity.user}
+    return ids | {"last_update_time": entity.time, "state": entity.state, "events": entity.events}
 
 
-def to_line(copy: Copy) -> str:
-    if isinstance(copy, ArtifactCopy | MemoryCopy):
-        return to_json(tagged(jsonl_companions.record_of(copy)) | {"tagged": True})
+def to_line(entity: Entity) -> str:
+    if isinstance(entity, ArtifactEntity | MemoryEntity):
+        return to_json(tagged(jsonl_companions.record_of(entity)) | {"tagged": True})
     record: dict[str, Any]
-    has_tags = needs_tags(copy.state, NO_BYTES)
-    if isinstance(copy, StateCopy):
-        state = {key.partition(":")[2]: value for key, value in copy.state.items()}
-        record = {"type": "state", "app_name": copy.app, "user_id": copy.user, "state": state}
+    has_tags = needs_tags(entity.state, NO_BYTES)
+    if isinstance(entity, StateEntity):
+        state = {key.partition(":")[2]: value for key, value in entity.state.items()}
+        record = {"type": "state", "app_name": entity.app, "user_id": entity.user, "state": state}
     else:
-        record = {"type": "session", "session": session_fields(copy)}
-        record |= {} if copy.ttl == "default" else {"ttl_ms": int(copy.ttl)}
-        has_tags |= any(needs_tags(e, EVENT) or not _looks_stored(e) for e in copy.events)
-    record |= {"lacks_secrets": True} if copy.lacks_secrets else {}
-    record |= {"copied_at": copy.copied_at}
+        record = {"type": "session", "session": session_fields(entity)}
+        record |= {} if entity.ttl == "default" else {"ttl_ms": int(entity.ttl)}
+        has_tags |= any(needs_tags(e, EVENT) or not _looks_stored(e) for e in entity.events)
+    record |= {"lacks_secrets": True} if entity.lacks_secrets else {}
+    record |= {"copied_at": entity.copied_at}
     return to_json(tagged(record) | {"tagged": True} if has_tags else record)
 
 
-def copies_in(record: dict[str, Any]) -> Iterator[Copy]:
+def entities_in(record: dict[str, Any]) -> Iterator[Entity]:
     """Reads one record of an export, or a session that ADK saved."""
     has_tags = record.get("tagged") is True
     if has_tags:
@@ -101,16 +101,16 @@ def copies_in(record: dict[str, Any]) -> Iterator[Copy]:
         kind = None  # a saved session that names its own class
     match kind:
         case None:
-            session, copy = read_saved({name: record[name] for name in record if name != "type"})
-            yield from shared_copies_in(session)
-            yield copy
+            session, entity = read_saved({name: record[name] for name in record if name != "type"})
+            yield from shared_entities_in(session)
+            yield entity
         case "state":
             shared = _StateLine.model_validate(record)
             copied_at = in_seconds("copied_at", shared.copied_at)
-            state = shared_copy(shared.app_name, shared.user_id, shared.state, copied_at)
+            state = shared_entity(shared.app_name, shared.user_id, shared.state, copied_at)
             yield state._replace(lacks_secrets=shared.lacks_secrets)
         case "session":
-            yield from _copies_in_session_line(record, has_tags)
+            yield from _entities_in_session_line(record, has_tags)
         case "artifact" | "memory" if not has_tags:
             raise ValueError(f'A record of type {kind!r} must have "tagged": true')
         case "artifact":
@@ -126,7 +126,7 @@ def copies_in(record: dict[str, Any]) -> Iterator[Copy]:
             raise ValueError("This is neither a session nor a record of an export")
 
 
-def _copies_in_session_line(record: dict[str, Any], has_tags: bool) -> Iterator[Copy]:
+def _entities_in_session_line(record: dict[str, Any], has_tags: bool) -> Iterator[Entity]:
     """Stored events go around ADK's models, which would refuse, change or drop parts of them."""
     line = _SessionLine.model_validate(record)
     fields, copied_at = line.session, in_seconds("copied_at", line.copied_at)
@@ -135,13 +135,13 @@ def _copies_in_session_line(record: dict[str, Any], has_tags: bool) -> Iterator[
         events = [each if has_tags else from_plain(each, EVENT) for each in fields["events"]]
         for event in events:
             _check_stored(event)
-        copy = session_copy(session, copied_at)
-        copy = copy._replace(events=events, time=session.last_update_time)
+        entity = session_entity(session, copied_at)
+        entity = entity._replace(events=events, time=session.last_update_time)
     else:
-        session, copy = read_saved(fields)
+        session, entity = read_saved(fields)
     ttl = "default" if line.ttl_ms is None else str(line.ttl_ms)
-    yield from shared_copies_in(session)
-    yield copy._replace(copied_at=copied_at, ttl=ttl, lacks_secrets=line.lacks_secrets)
+    yield from shared_entities_in(session)
+    yield entity._replace(copied_at=copied_at, ttl=ttl, lacks_secrets=line.lacks_secrets)
 
 
 def _was_exported(session: dict[str, Any], has_tags: bool) -> bool:

@@ -9,7 +9,7 @@ from .._codec.events import model_from
 from .._codec.values import pack, unpack
 from .._memory.items import digest
 from .._state.secrets import without_secrets
-from .model import ArtifactCopy, MemoryCopy, MemoryItem
+from .model import ArtifactEntity, MemoryEntity, MemoryItem
 
 _Digest = Annotated[str, Field(pattern=r"^([0-9a-f]{20}|-{20})$")]
 
@@ -47,46 +47,51 @@ class _MemoryLine(_Line):
     items: list[_Item]
 
 
-def leave_out_secrets(copy: ArtifactCopy | MemoryCopy) -> ArtifactCopy | MemoryCopy:
+def leave_out_secrets(entity: ArtifactEntity | MemoryEntity) -> ArtifactEntity | MemoryEntity:
     """Gives back the same object if it has none."""
-    if isinstance(copy, ArtifactCopy):
-        part, metadata = without_secrets(copy.part), without_secrets(copy.custom_metadata)
-        if part is copy.part and metadata is copy.custom_metadata:
-            return copy
-        return copy._replace(part=part, custom_metadata=metadata, lacks_secrets=True)
-    items = [item._replace(entry=without_secrets(item.entry)) for item in copy.items]
-    if all(item.entry is whole.entry for item, whole in zip(items, copy.items, strict=True)):
-        return copy
-    return copy._replace(items=items, lacks_secrets=True)
+    if isinstance(entity, ArtifactEntity):
+        part, metadata = without_secrets(entity.part), without_secrets(entity.custom_metadata)
+        if part is entity.part and metadata is entity.custom_metadata:
+            return entity
+        return entity._replace(part=part, custom_metadata=metadata, lacks_secrets=True)
+    items = [item._replace(entry=without_secrets(item.entry)) for item in entity.items]
+    if all(item.entry is whole.entry for item, whole in zip(items, entity.items, strict=True)):
+        return entity
+    return entity._replace(items=items, lacks_secrets=True)
 
 
-def record_of(copy: ArtifactCopy | MemoryCopy) -> dict[str, Any]:
-    ids = {"app_name": copy.app, "user_id": copy.user}
-    ending = {"lacks_secrets": True} if copy.lacks_secrets else {}
-    if isinstance(copy, MemoryCopy):
-        return {"type": "memory", **ids, "items": [each._asdict() for each in copy.items], **ending}
+def record_of(entity: ArtifactEntity | MemoryEntity) -> dict[str, Any]:
+    ids = {"app_name": entity.app, "user_id": entity.user}
+    ending = {"lacks_secrets": True} if entity.lacks_secrets else {}
+    if isinstance(entity, MemoryEntity):
+        return {
+            "type": "memory",
+            **ids,
+            "items": [each._asdict() for each in entity.items],
+            **ending,
+        }
     return {
         "type": "artifact",
         **ids,
-        "session_id": copy.session,
-        "filename": copy.name,
-        "version": copy.version,
-        "create_time": copy.create_time,
-        "mime_type": copy.mime_type,
-        "custom_metadata": copy.custom_metadata,
-        "part": copy.part,
+        "session_id": entity.session,
+        "filename": entity.name,
+        "version": entity.version,
+        "create_time": entity.create_time,
+        "mime_type": entity.mime_type,
+        "custom_metadata": entity.custom_metadata,
+        "part": entity.part,
         **ending,
     }
 
 
-def artifact_in(record: dict[str, Any]) -> ArtifactCopy:
+def artifact_in(record: dict[str, Any]) -> ArtifactEntity:
     line = _ArtifactLine.model_validate(record)
     ids = line.app_name, line.user_id, line.session_id, line.filename, line.version
     details = line.create_time, line.mime_type, line.custom_metadata
-    return ArtifactCopy(*ids, line.part, *details, line.lacks_secrets)
+    return ArtifactEntity(*ids, line.part, *details, line.lacks_secrets)
 
 
-def memory_in(record: dict[str, Any]) -> MemoryCopy:
+def memory_in(record: dict[str, Any]) -> MemoryEntity:
     line = _MemoryLine.model_validate(record)
     items = [MemoryItem(**dict(item)) for item in line.items]
     for item in items:
@@ -94,7 +99,7 @@ def memory_in(record: dict[str, Any]) -> MemoryCopy:
             raise ValueError("A memory item has an entry if, and only if, its kind is 'entry'")
         if item.entry is not None:
             _check_entry(item.id, item.entry)
-    return MemoryCopy(line.app_name, line.user_id, items, line.lacks_secrets)
+    return MemoryEntity(line.app_name, line.user_id, items, line.lacks_secrets)
 
 
 def _check_entry(id: str, entry: dict[str, Any]) -> None:

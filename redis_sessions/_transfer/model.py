@@ -1,4 +1,4 @@
-"""What every source gives: copies of sessions, shared state, artifacts and memory."""
+"""What every source gives: entities, which are sessions, shared state, artifacts and memory."""
 
 import math
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from .._common.errors import RedisSessionsError
 from .._state.records import TEMP_PREFIX, scope_of, storable_key
 
 
-class SessionCopy(NamedTuple):
+class SessionEntity(NamedTuple):
     app: str
     user: str
     session: str
@@ -30,7 +30,7 @@ class SessionCopy(NamedTuple):
         return f"session {self.session!r} of user {self.user!r} in app {self.app!r}"
 
 
-class StateCopy(NamedTuple):
+class StateEntity(NamedTuple):
     """A user's state, or with no user the app's. Keys keep their prefixes."""
 
     app: str
@@ -44,7 +44,7 @@ class StateCopy(NamedTuple):
         return f"the state of {user}app {self.app!r}"
 
 
-class ArtifactCopy(NamedTuple):
+class ArtifactEntity(NamedTuple):
     """One version of a file, as stored. A source gives a file's versions together, from 0 up."""
 
     app: str
@@ -77,7 +77,7 @@ class MemoryItem(NamedTuple):
         return f"entry {self.entry.get('id')!r}" if self.entry else f"item {self.id} ({self.kind})"
 
 
-class MemoryCopy(NamedTuple):
+class MemoryEntity(NamedTuple):
     """Consecutive items of a user's memory."""
 
     app: str
@@ -98,7 +98,7 @@ class Unreadable(NamedTuple):
         return self.what
 
 
-Copy = SessionCopy | StateCopy | ArtifactCopy | MemoryCopy
+Entity = SessionEntity | StateEntity | ArtifactEntity | MemoryEntity
 
 Result = Literal["copied", "unchanged", "kept"]
 """'kept' says that the store's own version stays, as it may be the newer."""
@@ -112,7 +112,7 @@ class MismatchError(RedisSessionsError):
 class Source(Protocol):
     async def count_sessions(self) -> int: ...
 
-    def copies(self) -> AsyncIterator[Copy | Unreadable]: ...
+    def entities(self) -> AsyncIterator[Entity | Unreadable]: ...
 
 
 def delta_of(event: Document) -> dict[str, Any]:
@@ -131,12 +131,12 @@ def stored_form(state: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def shared_copy(
+def shared_entity(
     app: str, user: str | None, unprefixed: Mapping[str, Any], copied_at: float
-) -> StateCopy:
+) -> StateEntity:
     prefix = "app:" if user is None else "user:"
     state = stored_form({prefix + key: value for key, value in unprefixed.items()})
-    return StateCopy(app, user, state, copied_at)
+    return StateEntity(app, user, state, copied_at)
 
 
 def _check_finite(time: float) -> None:
@@ -149,10 +149,10 @@ def event_document(event: Event) -> Document:
     return to_document(event, stored_form(event.actions.state_delta))
 
 
-def session_copy(session: Session, copied_at: float) -> SessionCopy:
+def session_entity(session: Session, copied_at: float) -> SessionEntity:
     _check_finite(session.last_update_time)
     times = [event.timestamp for event in session.events]
-    return SessionCopy(
+    return SessionEntity(
         session.app_name,
         session.user_id,
         session.id,
@@ -163,11 +163,11 @@ def session_copy(session: Session, copied_at: float) -> SessionCopy:
     )
 
 
-def shared_copies_in(session: Session) -> Iterator[StateCopy]:
+def shared_entities_in(session: Session) -> Iterator[StateEntity]:
     """The shared keys that a session carries. Only the session's own time can vouch for them."""
     for scope, user in ("app", None), ("user", session.user_id):
         if state := _of_scope(scope, session):
-            yield StateCopy(session.app_name, user, state, session.last_update_time)
+            yield StateEntity(session.app_name, user, state, session.last_update_time)
 
 
 def _of_scope(scope: str, session: Session) -> dict[str, Any]:

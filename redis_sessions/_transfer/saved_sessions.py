@@ -11,7 +11,7 @@ from google.adk.sessions import Session
 from pydantic import ValidationError
 
 from .._codec.events import Document
-from .model import SessionCopy, cause_of, event_document, session_copy
+from .model import SessionEntity, cause_of, event_document, session_entity
 
 logger = logging.getLogger("redis_sessions")
 
@@ -21,15 +21,15 @@ EVENT_FIELDS = {*Event.model_fields, *(field.alias for field in Event.model_fiel
 LEAST_MILLISECONDS = 10**11
 
 
-def read_saved(fields: dict[str, Any]) -> tuple[Session, SessionCopy]:
+def read_saved(fields: dict[str, Any]) -> tuple[Session, SessionEntity]:
     """The Session has no events: as models, all at once, they take many times the file's size."""
     events = fields.get("events", [])
     session = Session.model_validate(fields | {"events": []} if type(events) is list else fields)
     session.last_update_time = in_seconds("last_update_time", session.last_update_time)
     documents = list(_documents(session, events))
-    copy = session_copy(session, session.last_update_time)
+    entity = session_entity(session, session.last_update_time)
     latest = max((document["timestamp"] for document in documents), default=0.0)
-    return session, copy._replace(events=documents, time=copy.time or latest)
+    return session, entity._replace(events=documents, time=entity.time or latest)
 
 
 def _documents(session: Session, events: list[Any]) -> Iterator[Document]:

@@ -131,7 +131,7 @@ async def stored(url):
     backend = Backend(url)
     try:
         source = OwnStore(backend, await scan.apps(backend.client, backend.keys))
-        copies = [each._replace(copied_at=0) async for each in source.copies()]
+        copies = [each._replace(copied_at=0) async for each in source.entities()]
     finally:
         await backend.client.close()
     return sorted(pack([*each._replace(state=sorted(each.state.items()))]) for each in copies)

@@ -56,7 +56,7 @@ def check_schema_version(version: object) -> None:
         raise ValueError(f"The source has ADK's schema {version!r}, which this release cannot read")
 
 
-class SqlCopy:
+class SqlClone:
     """Fills an empty SQLite database. `zone` is the writer's; None stands for this machine's."""
 
     def __init__(self, database: sqlite3.Connection, zone: ZoneInfo | None) -> None:
