@@ -27,7 +27,7 @@ async def erase(archive: Archive, owner: Owner, *, has_ever_archived: bool) -> N
     except StoreUnavailableError as error:
         raise StoreUnavailableError(
             "It is deleted from Redis, but its rows in the archive are not erased yet, so delete "
-            f"it again. {error.args[0]}",
+            f"it again. {error.problem}",
             may_have_landed=True,
         ) from None
 
@@ -63,7 +63,7 @@ async def _look_for_unlisted_rows(archive: Archive, session: Owner) -> None:
         logger.warning(
             "Redis lists no archived rows for a deleted session, but the archive could not confirm "
             "that. A sweep will find any that it has. %s",
-            error.args[0],
+            error.problem,
         )
 
 

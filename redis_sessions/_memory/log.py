@@ -1,5 +1,6 @@
 """Reads and writes a user's memory log, and seals its entries."""
 
+import contextlib
 import json
 from collections.abc import AsyncIterator, Iterator, Sequence
 
@@ -7,9 +8,9 @@ from .._backend import Backend
 from .._codec.envelope import Binding
 from .._codec.events import Document
 from .._codec.values import pack, unpack
-from .._common.errors import StoreUnavailableError
 from .._common.limits import check_size
 from .._store import origins
+from .._store.executor import failing_as
 from .._store.keys import Owner
 from .._store.types import new_write_id
 from .calls import (
@@ -92,7 +93,7 @@ class MemoryLog:
             batches = [((), ())]  # what the caller found stored may not have reached a replica
         executor, added = self._backend.executor, 0
         for sent, (removed, new) in enumerate(batches):
-            try:
+            with failing_as(may_have_landed=True) if sent else contextlib.nullcontext():
                 call = AddMemories(
                     write_id=new_write_id(),
                     undone=removed,
@@ -100,9 +101,6 @@ class MemoryLog:
                     origins=await origins.preconditions(executor, self.user, self._origins),
                 )
                 added += int((await executor.run(call, self.user)).details[0])
-            except StoreUnavailableError as error:
-                error.may_have_landed |= sent > 0
-                raise
         return added
 
     async def delete(self, id: str) -> None:

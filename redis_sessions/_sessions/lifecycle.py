@@ -1,5 +1,6 @@
 """Creates and deletes sessions, and sets how long they live."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from google.adk.sessions import Session
 from .._archive import erasing
 from .._archive.archive import Archive
 from .._backend import Backend
-from .._common.errors import RedisSessionsError, StoreUnavailableError, not_found
+from .._common.errors import RedisSessionsError, not_found
 from .._state.operations import State
 from .._state.records import Cause, Edit, Stored, scope_of, storable
 from .._state.revision import ABSENT
@@ -88,24 +89,23 @@ class Lifecycle:
         await self._erase_rows(owner, await self._turns.fenced(owner, delete))
 
     async def delete_user(self, user: Owner, after_each: Callable[[], None] = lambda: None) -> None:
-        executor, deleted = self._backend.executor, 0
+        executor, has_deleted = self._backend.executor, False
         notice = self._state.records.notice(user, "user_deleted", "user")
         call = DeleteUser(
             write_id=executor.begin_write().id,
             notice=notice,
             attached_index=attachments.index_of(user),
         )
-        try:
+        with contextlib.ExitStack() as from_now_on:
             while (outcome := await executor.run(call, user)).status == "more":
                 for member in outcome.details[0]:
                     owner = self._backend.keys.session_named(user.app, member)
                     # No turn fences this, as a refusal would come with other sessions already gone.
                     await self._delete(owner, fence="", keep_feed=True)
-                    deleted += 1
+                    if not has_deleted:
+                        from_now_on.enter_context(failing_as(may_have_landed=True))
+                        has_deleted = True
                     after_each()
-        except StoreUnavailableError as error:
-            error.may_have_landed |= deleted > 0
-            raise
         await self._erase_rows(user, outcome)
 
     async def _erase_rows(self, owner: Owner, deletion: Outcome) -> None:

@@ -49,8 +49,8 @@ def failing_as(*, may_have_landed: bool) -> Iterator[None]:
     try:
         yield
     except StoreUnavailableError as error:
-        error.may_have_landed = may_have_landed
-        raise
+        relabelled = StoreUnavailableError(error.problem, may_have_landed)
+        raise relabelled.with_traceback(error.__traceback__) from error.__cause__
 
 
 class Executor:
