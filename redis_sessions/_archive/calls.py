@@ -1,7 +1,6 @@
 """The calls of the scripts in lua/archive/. A `copy` is the id of one attempt's rows in SQL."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._store.calls import Key, ScriptCall
@@ -45,7 +44,6 @@ class Judged(NamedTuple):
     is_overdue: bool
 
 
-@dataclass(kw_only=True, slots=True)
 class _Archiving(ScriptCall):
     MUST_LAST = True
     lists: Lists
@@ -54,14 +52,12 @@ class _Archiving(ScriptCall):
     idle_since: float
 
 
-@dataclass(kw_only=True, slots=True)
 class BeginArchiving(_Archiving):
     LUA = "archive/begin_archiving.lua"
     SKIPS = ("types",)
     copy: str | None
 
 
-@dataclass(kw_only=True, slots=True)
 class CommitArchiving(_Archiving):
     LUA = "archive/commit_archiving.lua"
     SKIPS = ("types",)
@@ -69,14 +65,12 @@ class CommitArchiving(_Archiving):
     last: bytes
 
 
-@dataclass(kw_only=True, slots=True)
 class ReadEntries(ScriptCall):
     LUA = "archive/read_entries.lua"
     last: bytes
     first: int
 
 
-@dataclass(kw_only=True, slots=True)
 class RestoreEntries(ScriptCall):
     LUA = "archive/restore_entries.lua"
     SKIPS = ("types",)
@@ -87,7 +81,6 @@ class RestoreEntries(ScriptCall):
     digests: Sequence[Digest]
 
 
-@dataclass(kw_only=True, slots=True)
 class ListCopies(ScriptCall):
     LUA = "archive/list_copies.lua"
     list: Key
@@ -96,13 +89,11 @@ class ListCopies(ScriptCall):
     before: bytes
 
 
-@dataclass(kw_only=True, slots=True)
 class FindArchived(ScriptCall):
     LUA = "archive/find_archived.lua"
     heads: Sequence[Key]
 
 
-@dataclass(kw_only=True, slots=True)
 class CondemnCopies(ScriptCall):
     LUA = "archive/condemn_copies.lua"
     SKIPS = ("rights", "types")
@@ -111,7 +102,6 @@ class CondemnCopies(ScriptCall):
     erases: bool
 
 
-@dataclass(kw_only=True, slots=True)
 class UnlistCopies(ScriptCall):
     LUA = "archive/unlist_copies.lua"
     SKIPS = ("rights", "types")

@@ -1,13 +1,11 @@
 """The calls of the scripts in lua/artifacts/. `file` is the digest of a file's name."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from .._store.calls import ScriptCall
 from .._store.origins import Precondition
 
 
-@dataclass(kw_only=True, slots=True)
 class SaveArtifact(ScriptCall):
     LUA = "artifacts/save_artifact.lua"
     member: str
@@ -19,7 +17,6 @@ class SaveArtifact(ScriptCall):
     origins: Sequence[Precondition]
 
 
-@dataclass(kw_only=True, slots=True)
 class LoadArtifact(ScriptCall):
     LUA = "artifacts/load_artifact.lua"
     file: str
@@ -27,7 +24,6 @@ class LoadArtifact(ScriptCall):
     """None is the latest."""
 
 
-@dataclass(kw_only=True, slots=True)
 class ReadVersions(ScriptCall):
     LUA = "artifacts/read_versions.lua"
     file: str
@@ -36,12 +32,10 @@ class ReadVersions(ScriptCall):
     limit: int
 
 
-@dataclass(kw_only=True, slots=True)
 class ListArtifacts(ScriptCall):
     LUA = "artifacts/list_artifacts.lua"
 
 
-@dataclass(kw_only=True, slots=True)
 class DeleteArtifact(ScriptCall):
     LUA = "artifacts/delete_artifact.lua"
     member: str

@@ -1,7 +1,6 @@
 """Reads the feeds: the capped streams that record changes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._backend import Backend
@@ -20,14 +19,12 @@ class EntryName(NamedTuple):
     id: str
 
 
-@dataclass(kw_only=True, slots=True)
 class ReadFeeds(ScriptCall):
     LUA = "changes/read_feeds.lua"
     after: Sequence[EntryName]
     """An id of "" asks for no entries, only for where the feed ends."""
 
 
-@dataclass(kw_only=True, slots=True)
 class FollowPointers(ScriptCall):
     LUA = "changes/follow_pointers.lua"
     targets: Sequence[EntryName]

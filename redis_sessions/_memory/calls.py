@@ -1,7 +1,6 @@
 """The calls of the scripts in lua/memory/."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._store.calls import ScriptCall
@@ -26,7 +25,6 @@ class Undone(NamedTuple):
     rewind: str
 
 
-@dataclass(kw_only=True, slots=True)
 class AddMemories(ScriptCall):
     LUA = "memory/add_memories.lua"
     write_id: str
@@ -35,21 +33,18 @@ class AddMemories(ScriptCall):
     origins: Sequence[Precondition]
 
 
-@dataclass(kw_only=True, slots=True)
 class DeleteMemory(ScriptCall):
     LUA = "memory/delete_memory.lua"
     write_id: str
     id: str
 
 
-@dataclass(kw_only=True, slots=True)
 class ReadMemoryLog(ScriptCall):
     LUA = "memory/read_memory_log.lua"
     last: int
     last_stamp: bytes
 
 
-@dataclass(kw_only=True, slots=True)
 class ReadMemoryFields(ScriptCall):
     LUA = "memory/read_memory_fields.lua"
     last: int

@@ -1,7 +1,6 @@
 """The calls of the scripts in lua/sessions/."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._state.refresh import KnownVersion
@@ -11,7 +10,6 @@ from .._store.origins import Precondition
 from .._store.types import StoredEvent
 
 
-@dataclass(kw_only=True, slots=True)
 class Create(StateWrite):
     LUA = "sessions/create.lua"
     SKIPS = ("receipt",)
@@ -20,7 +18,6 @@ class Create(StateWrite):
     origins: Sequence[Precondition]
 
 
-@dataclass(kw_only=True, slots=True)
 class Append(StateWrite):
     LUA = "sessions/append.lua"
     APPLIED = (b"ok", b"duplicate")
@@ -32,7 +29,6 @@ class Append(StateWrite):
     known: Sequence[KnownVersion]
 
 
-@dataclass(kw_only=True, slots=True)
 class DeleteSession(ScriptCall):
     LUA = "sessions/delete_session.lua"
     write_id: str
@@ -46,7 +42,6 @@ class DeleteSession(ScriptCall):
     run_channel: bytes
 
 
-@dataclass(kw_only=True, slots=True)
 class DeleteUser(ScriptCall):
     LUA = "sessions/delete_user.lua"
     write_id: str
@@ -54,7 +49,6 @@ class DeleteUser(ScriptCall):
     attached_index: Key
 
 
-@dataclass(kw_only=True, slots=True)
 class SetTtl(ScriptCall):
     LUA = "sessions/set_ttl.lua"
     MUST_LAST = True
@@ -63,7 +57,6 @@ class SetTtl(ScriptCall):
     """Milliseconds, "0" for ever, or "default"."""
 
 
-@dataclass(kw_only=True, slots=True)
 class ReadSession(ScriptCall):
     LUA = "sessions/read_session.lua"
     recent: int | None
@@ -82,7 +75,6 @@ class Range(NamedTuple):
     last: int
 
 
-@dataclass(kw_only=True, slots=True)
 class ReadEvents(ScriptCall):
     LUA = "sessions/read_events.lua"
     anchor: str
@@ -90,7 +82,6 @@ class ReadEvents(ScriptCall):
     ranges: Sequence[Range]
 
 
-@dataclass(kw_only=True, slots=True)
 class SaveOutline(ScriptCall):
     LUA = "sessions/save_outline.lua"
     APPLIED = ()  # a lost outline is only worked out again
@@ -109,13 +100,11 @@ class SessionKeys(NamedTuple):
     digests: Key
 
 
-@dataclass(kw_only=True, slots=True)
 class ReadSnapshots(ScriptCall):
     LUA = "sessions/read_snapshots.lua"
     sessions: Sequence[SessionKeys]
 
 
-@dataclass(kw_only=True, slots=True)
 class PageIndex(ScriptCall):
     LUA = "sessions/page_index.lua"
     limit: int
@@ -124,6 +113,5 @@ class PageIndex(ScriptCall):
     member: bytes
 
 
-@dataclass(kw_only=True, slots=True)
 class CountSessions(ScriptCall):
     LUA = "sessions/count_sessions.lua"

@@ -1,14 +1,12 @@
 """The calls of the scripts in lua/state/."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from .._store.calls import ScriptCall
 from .._store.cross_slot import StateWrite
 from .._store.origins import Precondition
 
 
-@dataclass(kw_only=True, slots=True)
 class ReadState(ScriptCall):
     LUA = "state/read_state.lua"
     key: str | None
@@ -17,7 +15,6 @@ class ReadState(ScriptCall):
     """An intent that is known to be committed. If it is still pending, its changes are shown."""
 
 
-@dataclass(kw_only=True, slots=True)
 class Update(StateWrite):
     LUA = "state/update.lua"
     origins: Sequence[Precondition]

@@ -21,6 +21,7 @@ from typing import (
     NamedTuple,
     NewType,
     Union,
+    dataclass_transform,
     get_args,
     get_origin,
     get_type_hints,
@@ -33,9 +34,9 @@ Key = NewType("Key", bytes)
 """A key beyond those of the call's owner. It must be in the owner's slot."""
 
 
-@dataclasses.dataclass(kw_only=True, slots=True)
+@dataclass_transform(kw_only_default=True)
 class ScriptCall:
-    """One call of one script. A subclass names the script, and has a field for each argument.
+    """One call of one script. A subclass is a dataclass, with a field for each argument.
 
     The script's header says what the call does and what it replies.
     """
@@ -51,6 +52,9 @@ class ScriptCall:
 
     One that skips "receipt" runs for a resend too, and answers it by `request.earlier_reply`.
     """
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(kw_only=True)(cls)
 
     def waits_for_replicas(self) -> bool:
         return bool(self.APPLIED)

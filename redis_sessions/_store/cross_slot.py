@@ -6,7 +6,7 @@ import itertools
 import secrets
 import time
 from collections.abc import Awaitable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from redis.backoff import EqualJitterBackoff
@@ -27,7 +27,6 @@ _TRY_SECONDS = 1.0
 _BACKOFF = EqualJitterBackoff(cap=0.05, base=0.001)
 
 
-@dataclass(kw_only=True, slots=True)
 class StateWrite(ScriptCall):
     """A call that may change state in any scope, and so may have to commit an intent."""
 
@@ -37,7 +36,6 @@ class StateWrite(ScriptCall):
     intent_id: str = ""
 
 
-@dataclass(kw_only=True, slots=True)
 class OpenIntent(ScriptCall):
     LUA = "store/open_intent.lua"
     nonce: str
@@ -47,7 +45,6 @@ class OpenIntent(ScriptCall):
     changes: Sequence[Change]
 
 
-@dataclass(kw_only=True, slots=True)
 class JudgeIntent(ScriptCall):
     LUA = "store/judge_intent.lua"
     SKIPS = ("layout", "rights", "types")
@@ -56,14 +53,12 @@ class JudgeIntent(ScriptCall):
     """By its own writer, who need not wait for the deadline."""
 
 
-@dataclass(kw_only=True, slots=True)
 class FinishIntent(ScriptCall):
     LUA = "store/finish_intent.lua"
     intent_id: bytes
     verdict: Literal[b"committed", b"refused"]
 
 
-@dataclass(kw_only=True, slots=True)
 class ReadVerdict(ScriptCall):
     LUA = "store/read_verdict.lua"
     SKIPS = ("layout",)

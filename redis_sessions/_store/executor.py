@@ -6,7 +6,6 @@ import json
 import os
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from google.adk.errors.session_not_found_error import SessionNotFoundError
 
@@ -31,12 +30,10 @@ FORMAT_VERSION = 2
 _RIGHTS_TRUSTED_SECONDS = 1.0
 
 
-@dataclass(kw_only=True, slots=True)
 class CheckLayout(ScriptCall):
     LUA = "store/check_layout.lua"
 
 
-@dataclass(kw_only=True, slots=True)
 class ClaimLayout(ScriptCall):
     LUA = "store/claim_layout.lua"
     SKIPS = ("rights", "types")

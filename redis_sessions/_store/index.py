@@ -1,14 +1,12 @@
 """Walks the index of a partition's or a user's sessions."""
 
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 
 from .calls import ScriptCall
 from .executor import Executor
 from .keys import Owner
 
 
-@dataclass(kw_only=True, slots=True)
 class ScanIndex(ScriptCall):
     LUA = "store/scan_index.lua"
     cursor: bytes

@@ -37,7 +37,6 @@ class Precondition(NamedTuple):
     birth: str
 
 
-@dataclass(kw_only=True, slots=True)
 class CheckOrigin(ScriptCall):
     LUA = "store/check_origin.lua"
     origins: Sequence[Precondition]

@@ -1,7 +1,6 @@
 """Stores a whole session from elsewhere: in slices that no reader sees, then all at once."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from .._common.errors import StoreUnavailableError
@@ -17,7 +16,6 @@ _SLICE_ITEMS = 500
 _SLICE_BYTES = 2**20
 
 
-@dataclass(kw_only=True, slots=True)
 class StageEvents(ScriptCall):
     LUA = "transfer/stage_events.lua"
     SKIPS = ("types",)
@@ -29,7 +27,6 @@ class StageEvents(ScriptCall):
     events: Sequence[StoredEvent]
 
 
-@dataclass(kw_only=True, slots=True)
 class ImportSession(ScriptCall):
     LUA = "transfer/import_session.lua"
     staged_events: Key

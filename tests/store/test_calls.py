@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import NamedTuple
 
 import pytest
@@ -57,7 +57,6 @@ class Pair(NamedTuple):
     numbers: Sequence[int]
 
 
-@dataclass(kw_only=True, slots=True)
 class Echo(ScriptCall):
     LUA = "echo.lua"
     absent: str | None
