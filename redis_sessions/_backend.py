@@ -32,7 +32,7 @@ class Backend:
         self.envelope = Envelope(options.encryption_keys)
         self.pubsub = PubSub(self.client)
         self.executor = Executor(self.client, self.keys, options, self.envelope.key_ids)
-        self.cross_slot = CrossSlot(self.executor, self.keys)
+        self.cross_slot = CrossSlot(self.executor)
         self._closers: list[Callable[[], Awaitable[None]]] = [self.client.close]
         # So that a session's ids are checked once, not on each call.
         self._recent_session = functools.lru_cache(maxsize=2048)(

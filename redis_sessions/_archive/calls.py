@@ -8,7 +8,7 @@ from .._store.keys import Owner
 
 
 class Lists(NamedTuple):
-    """A partition's lists of copies. See lua/archive/lib/listing.lua."""
+    """A partition's lists of copies. See lua/archive/lib/archiving.lua."""
 
     pending: Key
     committed: Key

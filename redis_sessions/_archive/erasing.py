@@ -70,9 +70,8 @@ async def _look_for_unlisted_rows(archive: Archive, session: Owner) -> None:
 async def _unlist_deleted(archive: Archive, noted: list[list[Copy]], deleted: set[str]) -> None:
     # This may be the wrong database, so the rest stay listed for the archiver's sweep.
     for copies in noted:
-        await unlist(
-            archive.backend, [copy for copy in copies if copy.id in deleted and copy.is_complete]
-        )
+        gone = [copy for copy in copies if copy.id in deleted and copy.is_complete]
+        await unlist(archive.backend, gone)
     if any(copy.id not in deleted and not copy.is_pending for each in noted for copy in each):
         logger.warning(
             "The archive at %s had no rows to erase for a deleted session. Either they were "

@@ -95,8 +95,8 @@ class Archiver:
 
     async def _sweep(self, app: Owner, *, stop_archivers: bool) -> None:
         if not self._dry_run:
-            swept = await sweeping.sweep(
+            deleted, in_grace = await sweeping.sweep(
                 self._archive, app, self._grace, stop_archivers=stop_archivers
             )
-            self.tally.swept += swept.deleted
-            self.tally.in_grace += swept.in_grace
+            self.tally.swept += deleted
+            self.tally.in_grace += in_grace

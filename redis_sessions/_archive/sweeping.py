@@ -5,7 +5,6 @@ be a clone, whose original still does.
 """
 
 import time
-from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from .._common.errors import RedisSessionsError
@@ -16,16 +15,10 @@ from .copies import Copy, copies_of, listed, needed, store_id, unlist, unneeded
 GRACE_SECONDS = 30 * 86_400
 
 
-class Swept(NamedTuple):
-    """Counts of copies."""
-
-    deleted: int
-    in_grace: int
-
-
 async def sweep(
-    archive: Archive, app: Owner, grace: float, *, stop_archivers: bool = False
-) -> Swept:
+    archive: Archive, app: Owner, grace: float, *, stop_archivers: bool
+) -> tuple[int, int]:
+    """Returns how many copies it deleted, and how many unneeded ones it keeps for now."""
     backend, table, in_grace = archive.backend, archive.table(), 0
     await table.upgrade()
     deleted = await _finish_erasures(archive, app)
@@ -46,7 +39,7 @@ async def sweep(
         empty = [copy for copy in copies if copy.id not in with_rows]
         gone = await unneeded(backend, empty, stop_archivers=stop_archivers)
         await unlist(backend, [copy for copy in gone if copy.is_complete])
-    return Swept(deleted, in_grace)
+    return deleted, in_grace
 
 
 async def _finish_erasures(archive: Archive, app: Owner) -> int:

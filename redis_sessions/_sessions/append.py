@@ -105,8 +105,7 @@ class Appender:
         keys: list[str],
     ) -> None:
         write = self._backend.executor.begin_write()
-        await self._session_locks.acquire(id(session), write.deadline)
-        try:
+        async with self._session_locks.hold(id(session), write.deadline):
             marker = Marker.found_on(session)
             if not marker:
                 with write.deadline.paused():  # its read may have to restore
@@ -119,8 +118,6 @@ class Appender:
             await self._send_all(progress, keys)
             drafts.apply(session, events, progress.reached)
             self._update_marker(session, progress)
-        finally:
-            self._session_locks.release(id(session))
 
     def _note_turn(self, owner: Owner, session: Session, last: Event, *, has_failed: bool) -> None:
         if last.invocation_id and (marker := Marker.found_on(session)):
@@ -253,10 +250,10 @@ class Appender:
 
     async def _inferred_marker(self, owner: Owner, session: Session, batch: list[Draft]) -> Marker:
         """For a Session built by hand or from JSON."""
-        found = await self._reader.read(owner, recent=1)
+        found = await self._reader.find(owner, recent=1)
         if found is None:
             raise not_found(owner.session)
-        snapshot, newest = found
+        snapshot, newest, _ = found
         is_current = session.last_update_time >= snapshot.time or (
             newest and session.events and session.events[-1].id == newest[0].id
         )

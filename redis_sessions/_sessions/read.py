@@ -76,8 +76,12 @@ class SessionReader:
     async def session(
         self, owner: Owner, *, recent: int | None, since: float | None
     ) -> Session | None:
-        found = await self.read(owner, recent=recent, since=since)
-        return self.build(Session, owner, *found) if found else None
+        if not (found := await self.find(owner, recent=recent, since=since)):
+            return None
+        events = found.events
+        if since is not None:
+            events = [event for event in events if event.timestamp >= since][-(recent or 0) :]
+        return self.build(Session, owner, found.snapshot, events)
 
     def build(
         self, kind: type[AnySession], owner: Owner, snapshot: Snapshot, events: list[Event]
@@ -85,16 +89,6 @@ class SessionReader:
         own = self._state.records.decode(owner, snapshot.own_records)
         view = self._state.views.of(owner, own, snapshot.user_records, snapshot.app_records)
         return build_session(kind, self._state, owner, snapshot, view, events)
-
-    async def read(
-        self, owner: Owner, *, recent: int | None = None, since: float | None = None
-    ) -> tuple[Snapshot, list[Event]] | None:
-        if not (found := await self.find(owner, recent=recent, since=since)):
-            return None
-        if since is None:
-            return found.snapshot, found.events
-        events = [event for event in found.events if event.timestamp >= since]
-        return found.snapshot, events[-(recent or 0) :]
 
     async def find(
         self,
@@ -141,10 +135,10 @@ class SessionReader:
     async def page(self, owner: Owner, limit: int, cursor: str | None) -> Page[Event]:
         subject = ("events", owner.app, owner.user, owner.session)
         if cursor is None:
-            found = await self.read(owner, recent=0)
+            found = await self.find(owner, recent=0)
             if found is None:
                 raise not_found(owner.session)
-            last = found[0].last
+            last = found.snapshot.last
         else:
             last = from_cursor(subject, cursor, _EVENT_ID)
         if position_of(last) == 0:

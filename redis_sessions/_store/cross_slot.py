@@ -16,7 +16,7 @@ from .._common.errors import RedisSessionsError, StoreUnavailableError
 from .._common.locks import KeyedLocks
 from .calls import ScriptCall
 from .executor import Executor, failing_as
-from .keys import KeySpace, Owner
+from .keys import Owner
 from .types import Change, Outcome
 
 # How long a crashed writer keeps others from writing app state.
@@ -68,9 +68,9 @@ class ReadVerdict(ScriptCall):
 class CrossSlot:
     """Makes a state write atomic, whether its scopes share a slot or not."""
 
-    def __init__(self, executor: Executor, keys: KeySpace) -> None:
+    def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        self._keys = keys
+        self._keys = executor.keys
         self._locks = KeyedLocks()
 
     def write(self, call: StateWrite, owner: Owner, deadline: Deadline) -> Awaitable[Outcome]:

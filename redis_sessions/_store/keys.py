@@ -4,8 +4,8 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
@@ -61,10 +61,10 @@ class Owner:
     """A session's name in the indexes."""
     source: str
     """The name of the feed that records its changes."""
-    ids: Ids = field(init=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "ids", (self.app, self.user, self.session))
+    @property
+    def ids(self) -> Ids:
+        return self.app, self.user, self.session
 
     def __str__(self) -> str:
         return f"session {self.session!r} of user {self.user!r} in app {self.app!r}"
@@ -134,14 +134,8 @@ class KeySpace:
     def app_in(self, layout_key: bytes) -> str:
         return unquote(layout_key.decode().split(":")[-3])
 
-    def user_state_pattern(self, app: str) -> str:
-        return f"{self._prefix}:{{{self._prefix}:{_escape(app)}:*}}:user:*:state"
-
-    def user_in(self, user_state_key: bytes) -> str:
-        return unquote(user_state_key.decode().split(":")[-2])
-
-    def part_pattern(self, app: str, part: str) -> str:
-        return f"{self._prefix}:{{{self._prefix}:{_escape(app)}:*}}:*:{part}"
+    def part_pattern(self, app: str, part: str, of: Literal["user", "*"]) -> str:
+        return f"{self._prefix}:{{{self._prefix}:{_escape(app)}:*}}:{of}:*:{part}"
 
     def owner_of_part(self, app: str, key: bytes) -> Owner | None:
         """The user or session whose key matched `part_pattern`."""

@@ -20,11 +20,6 @@ async def scan(client: Client, pattern: str, kind: str) -> AsyncIterator[bytes]:
                 yield key
 
 
-async def _hashes(client: Client, pattern: str) -> list[bytes]:
-    """Each once and in order, as a scan's order changes whenever Redis rehashes."""
-    return sorted({key async for key in scan(client, pattern, "hash")})
-
-
 async def apps(client: Client, keys: KeySpace) -> list[str]:
     found = set()
     async for key in scan(client, keys.layout_pattern(), "hash"):
@@ -34,15 +29,12 @@ async def apps(client: Client, keys: KeySpace) -> list[str]:
     return sorted(found)
 
 
-async def users_with_state(client: Client, keys: KeySpace, app: str) -> AsyncIterator[str]:
-    for key in await _hashes(client, keys.user_state_pattern(app)):
-        yield keys.user_in(key)
-
-
 async def owners_with(
-    client: Client, keys: KeySpace, app: str, part: Literal["artifacts", "memory"]
+    client: Client, keys: KeySpace, app: str, part: Literal["artifacts", "memory", "state"]
 ) -> AsyncIterator[Owner]:
-    """They need have nothing else in the store."""
-    for key in await _hashes(client, keys.part_pattern(app, part)):
+    """They need have nothing else in the store. For "state", it gives only users."""
+    pattern = keys.part_pattern(app, part, of="user" if part == "state" else "*")
+    # Each once and in order, as a scan's order changes whenever Redis rehashes.
+    for key in sorted({key async for key in scan(client, pattern, "hash")}):
         if owner := keys.owner_of_part(app, key):
             yield owner

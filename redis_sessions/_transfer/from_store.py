@@ -59,8 +59,8 @@ class OwnStore:
             yield await self._shared(app, only := self._selection.user)
             if only is None:
                 client, keys = self._backend.client, self._backend.keys
-                async for user in scan.users_with_state(client, keys, app):
-                    yield await self._shared(app, user)
+                async for user in scan.owners_with(client, keys, app, "state"):
+                    yield await self._shared(app, user.user)
             async for owner in self._listing.owners(self._backend.owner(app, only)):
                 try:
                     if await self._selects(owner) and (found := await self.read_session(owner)):
