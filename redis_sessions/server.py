@@ -1,42 +1,35 @@
 """ADK's FastAPI app on a RedisSessionService, safe to run on many replicas."""
 
-import asyncio
-import contextlib
 import os
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Any, get_args
 
-from fastapi import FastAPI, Header, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi import FastAPI
 from google.adk.cli.fast_api import get_fast_api_app
-from google.adk.errors.input_validation_error import InputValidationError
-from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 
-from ._artifacts.service import RedisArtifactService, max_bytes_of
-from ._common.errors import StoreUnavailableError
+from . import _adk
+from ._artifacts.service import RedisArtifactService
 from ._common.options import seconds, wait_seconds
-from ._http import answering, refusals
-from ._http.adk_server import api_server_of
-from ._http.attended import add_attended_routes
-from ._http.changes import stream_changes
-from ._http.draining import Drain
-from ._http.hosting import Hosting, OnDisconnect
-from ._http.paging import add_paging_routes
+from ._http.chat_routes import add_chat_routes
+from ._http.errors import add_error_handlers
+from ._http.health_routes import add_health_routes
+from ._http.middleware import RequestMiddleware
+from ._http.replica import OnDisconnect, Replica
 from ._http.run_routes import add_run_routes
-from ._http.runners import make_runners_take_turns
-from ._http.services import check_nothing_is_left_on_disk, companions_of, service_uris
-from ._http.skipping import give_whole_sessions_to
-from ._http.turns import TurnMiddleware
-from ._http.withholding import WithholdingMiddleware
+from ._http.runner import lend_runners
+from ._http.secrets import SecretsMiddleware
+from ._http.services import check_nothing_is_left_on_disk, service_uris
+from ._http.session_routes import AppendingRoutes, add_paging_routes
+from ._http.user_routes import add_user_routes
 from ._runs.model import OnBusy, Settings, check_on_busy
-from ._sessions.service import RedisSessionService, archive_of, backend_of
+from ._sessions.compacted.partial import whole_session
+from ._sessions.service import RedisSessionService
+from ._sessions.store_service import StoreService
 
 __all__ = ["create_app"]
-
-_READY_SECONDS = 2.0
 
 
 def create_app(
@@ -86,87 +79,58 @@ def create_app(
         lease=seconds("turn_lease", turn_lease),
         run_timeout=run_timeout,
         shutdown_grace=shutdown_grace,
-    )
+    )._replace(skip_compacted=skip_compacted)
 
+    backend = service._backend
     if archive:
-        archive_of(service).use(archive)
+        service._archive.use(archive)
     if share_all:
-        check_nothing_is_left_on_disk(folder, backend_of(service), adk_options)
-    adk_options |= service_uris(service, adk_options, share_all=share_all)
+        check_nothing_is_left_on_disk(folder, backend, adk_options)
+    adk_options |= service_uris(service, backend.options, adk_options, share_all=share_all)
     adk_options.setdefault("web", False)
     app = get_fast_api_app(agents_dir=str(folder), **adk_options)
-
-    hosting = Hosting(
+    replica = Replica(
         service=service,
-        adk=api_server_of(app),
+        backend=backend,
+        adk=_adk.api_server_of(app),
         settings=settings,
         turn_wait=wait,
         on_busy=on_busy,
         on_disconnect=on_disconnect,
-        skip_compacted=skip_compacted,
     )
-    if skip_compacted:
-        give_whole_sessions_to(hosting.adk.memory_service)
-    _add_routes(app, service, hosting.drain)
-    add_attended_routes(app, hosting)
-    add_run_routes(app, hosting)
-    add_paging_routes(app, hosting)
-    _add_middleware(app, hosting)
-    _extend_lifespan(app, hosting)
-    make_runners_take_turns(app, hosting)
+    _extend(app, replica)
     return app
 
 
-def _add_middleware(app: FastAPI, hosting: Hosting) -> None:
-    largest = backend_of(hosting.service).options.max_event_bytes
-    if isinstance(hosting.adk.artifact_service, RedisArtifactService):
-        largest = max(largest, max_bytes_of(hosting.adk.artifact_service))
-    limit = answering.body_limit(largest)
-    # Innermost, so that a request has passed ADK's own checks before it can hold a turn.
+def _extend(app: FastAPI, replica: Replica) -> None:
+    """Hands each part what it uses of the services that ADK has built."""
+    adk, service = replica.adk, replica.service
+    built: dict[str, object] = {"artifacts": adk.artifact_service, "memory": adk.memory_service}
+    ours = {what: each for what, each in built.items() if isinstance(each, StoreService)}
+    stores = dict.fromkeys([service, *(each._sessions for each in ours.values())])
+    largest = replica.backend.options.max_event_bytes
+    if isinstance(adk.artifact_service, RedisArtifactService):
+        largest = max(largest, adk.artifact_service._max_bytes)
+    # For `serve`, which reports it.
+    app.state.redis_sessions_storage = (
+        {"sessions": replica.backend} | built | {what: each._backend for what, each in ours.items()}
+    )
+
+    add_chat_routes(app, replica)
+    add_run_routes(app, replica)
+    add_paging_routes(app, replica)
+    AppendingRoutes(replica).add_to(app)
+    add_user_routes(app, replica, list(stores))
+    add_health_routes(app, replica)
+    add_error_handlers(app)
+    routes = list(app.routes)
+    # Innermost, so that a request has passed ADK's own checks first.
     app.user_middleware += [
-        Middleware(WithholdingMiddleware, routes=list(app.routes)),
-        Middleware(answering.AnswerMiddleware, routes=list(app.routes), max_body_bytes=limit),
-        Middleware(TurnMiddleware, hosting=hosting),
+        Middleware(SecretsMiddleware, routes=routes),
+        Middleware(RequestMiddleware, replica=replica, routes=routes, max_content_bytes=largest),
     ]
-    answering.expose_headers(app)
-    app.add_exception_handler(HTTPException, refusals.unwrap)
-    app.add_exception_handler(InputValidationError, refusals.refuse_artifact_request)
-    app.add_exception_handler(RequestValidationError, refusals.name_invalid_fields)
-
-
-def _add_routes(app: FastAPI, service: RedisSessionService, drain: Drain) -> None:
-    @app.get("/ready")
-    async def ready() -> dict[str, str]:
-        """200 if Redis answers and will take writes, otherwise 503."""
-        try:
-            async with drain.limit(), asyncio.timeout(_READY_SECONDS):
-                await backend_of(service).client.refuse_eviction()
-        except TimeoutError:
-            raise StoreUnavailableError("Redis did not answer in time") from None
-        return {"status": "ready"}
-
-    @app.get("/apps/{app_name}/users/{user_id}/changes")
-    async def changes(
-        app_name: str,
-        user_id: str,
-        session_id: str | None = None,
-        last_event_id: Annotated[str | None, Header()] = None,
-    ) -> Response:
-        """Server-Sent Events for the state that a user, or one session of theirs, sees."""
-        ids = app_name, user_id, session_id
-        return await stream_changes(service, drain, ids, last_event_id or None)
-
-
-def _extend_lifespan(app: FastAPI, hosting: Hosting) -> None:
-    adk_lifespan = app.router.lifespan_context
-
-    @contextlib.asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[Any]:
-        async with contextlib.AsyncExitStack() as closing:
-            for companion in companions_of(hosting.adk):
-                closing.push_async_callback(companion.close)
-            # Ours ends first, as ADK's closes the runners.
-            async with adk_lifespan(app) as state, hosting.lifespan():
-                yield state
-
-    app.router.lifespan_context = lifespan
+    _adk.expose_headers(app, ["X-Run-Id", "Link", "Retry-After"])
+    _adk.wrap_lifespan(app, inner=replica.lifespan, last=[each.close for each in ours.values()])
+    lend_runners(replica)
+    if replica.settings.skip_compacted:
+        _adk.before_remembering(adk.memory_service, whole_session)

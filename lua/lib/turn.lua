@@ -1,65 +1,88 @@
--- A session's turn: a lease in a hash, and the waiters in order of arrival.
-
+-- A session's one queue. A ticket is a token with a lease: it waits in line, then holds the turn.
 local turn = {}
 
 -- For this long after its lease, a frozen holder can still go on if no one else came.
 local ABANDONED_MS = 3600000
 
-local function leave_queue(waiter)
-  redis.call('ZREM', keys.turn_queue, waiter)
-  redis.call('HDEL', keys.turn, waiter)
+local function leave_queue(token)
+  redis.call('ZREM', keys.turn_queue, token)
+  redis.call('HDEL', keys.turn, token)
 end
 
-local function first_live_waiter(token)
+-- The holder's token, or false. Its lease may have run out.
+function turn.holder()
+  return redis.call('HGET', keys.turn, 'holder')
+end
+
+-- When a ticket's lease ends, whether it waits or holds the turn. 0 if there is no such ticket.
+function turn.lease_end(token)
+  if not token then return 0 end
+  return tonumber(redis.call('HGET', keys.turn, turn.holder() == token and 'until' or token) or 0)
+end
+
+function turn.is_live(token)
+  return turn.lease_end(token) > call.now
+end
+
+-- The ticket whose turn it is, or is about to be. Waiters whose lease has run out are dropped.
+function turn.first()
+  if turn.is_live(turn.holder()) then return turn.holder() end
   while true do
     local waiter = redis.call('ZRANGE', keys.turn_queue, 0, 0)[1]
-    if not waiter or waiter == token
-      or tonumber(redis.call('HGET', keys.turn, waiter) or 0) > call.now then
-      return waiter
-    end
+    if not waiter or turn.is_live(waiter) then return waiter end
     leave_queue(waiter)
   end
 end
 
--- The holder's token or false, and whether its lease is still running.
-function turn.holder()
-  local found = redis.call('HMGET', keys.turn, 'holder', 'until')
-  return found[1], found[1] and tonumber(found[2]) > call.now
+-- Places follow the clock, so that a ticket which comes back is still ahead of later ones.
+function turn.next_place(behind)
+  local last = redis.call('ZRANGE', keys.turn_queue, -1, -1, 'WITHSCORES')[2]
+  return math.max(call.now, tonumber(last or 0) + 1, (behind or 0) + 1)
 end
 
-function turn.extend(token, lease_ms)
-  redis.call('HSET', keys.turn, 'holder', token, 'until', call.now + lease_ms)
-  redis.call('PEXPIREAT', keys.turn, call.now + lease_ms + ABANDONED_MS)
+-- Returns whether there is such a ticket.
+function turn.renew(token, lease_ms)
+  local is_holder = turn.holder() == token
+  if not is_holder and not redis.call('HGET', keys.turn, token) then return false end
+  redis.call('HSET', keys.turn, is_holder and 'until' or token, call.now + lease_ms)
+  local expires = math.max(call.now + lease_ms, turn.lease_end(turn.holder())) + ABANDONED_MS
+  redis.call('PEXPIREAT', keys.turn, expires)
+  redis.call('PEXPIREAT', keys.turn_queue, expires)
+  return true
 end
 
--- Returns nil once the turn is the token's. Until then it keeps the token in the queue for
--- `patience_ms`, and returns the number of waiters ahead.
-function turn.take(token, lease_ms, patience_ms)
-  local holder, is_live = turn.holder()
-  if holder ~= token then
-    local first = first_live_waiter(token)
-    if is_live or (first and first ~= token) then
-      local last = redis.call('ZRANGE', keys.turn_queue, -1, -1, 'WITHSCORES')
-      redis.call('ZADD', keys.turn_queue, 'NX', tonumber(last[2] or 0) + 1, token)
-      redis.call('HSET', keys.turn, token, call.now + patience_ms)
-      redis.call('PEXPIREAT', keys.turn_queue, call.now + lease_ms + ABANDONED_MS)
-      redis.call('PEXPIREAT', keys.turn, call.now + lease_ms + ABANDONED_MS)
-      return redis.call('ZRANK', keys.turn_queue, token)
-    end
-    leave_queue(token)
-    -- The last holder may only be frozen. A new epoch makes every Session that it has stale.
-    local epoch = holder and redis.call('HGET', keys.head, 'epoch')
-    if epoch then
-      redis.call('HSET', keys.head, 'epoch', string.match(epoch, '^%d+') .. '.' .. token)
-    end
+-- Renews the ticket. If there is none, it is put in the queue at `place`.
+function turn.join(token, lease_ms, place)
+  if turn.renew(token, lease_ms) then return end
+  redis.call('ZADD', keys.turn_queue, call.digits(place), token)
+  redis.call('HSET', keys.turn, token, 0)
+  turn.renew(token, lease_ms)
+end
+
+-- Gives the turn to a ticket that has joined, if it is first. Returns whether it holds the turn.
+function turn.take(token)
+  local holder = turn.holder()
+  if holder == token then return true end
+  if turn.first() ~= token then return false end
+  redis.call('HSET', keys.turn, 'holder', token, 'until', turn.lease_end(token))
+  leave_queue(token)
+  -- The last holder may only be frozen. A new epoch makes every Session that it has stale.
+  local epoch = holder and redis.call('HGET', keys.head, 'epoch')
+  if epoch then
+    redis.call('HSET', keys.head, 'epoch', string.match(epoch, '^%d+') .. '.' .. token)
   end
-  turn.extend(token, lease_ms)
+  return true
 end
 
--- Gives up the turn, or waiting for it. Returns whether the token held it.
+-- Ends the ticket. Returns whether it held the turn.
 function turn.leave(token)
   leave_queue(token)
   return turn.holder() == token and redis.call('HDEL', keys.turn, 'holder', 'until') > 0
+end
+
+-- Only a cue to ask again: 'frames', or 'status' for anything else. It may fail, as in lib/feed.
+function turn.wake(what)
+  redis.pcall('PUBLISH', keys.turn .. ':runs' .. call.settings.channel_suffix, what)
 end
 
 return turn

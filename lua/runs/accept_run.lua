@@ -1,5 +1,5 @@
 #!lua
--- Records a new run at the end of the session's queue, with the caller as its keeper.
+-- Records a new run, and puts its ticket at the end of the session's queue.
 -- Owner:   a session
 -- Replies: {ok, run, 1 if there is an orphan} | {repeated, run, the same} | {other_body}
 --          | {busy, the same} | {full, the same} | {missing}
@@ -24,7 +24,7 @@ if earlier then
 end
 
 local unfinished = ledger.unfinished()
-if args.on_busy == 'reject' and (#unfinished > 0 or select(2, turn.holder())) then
+if args.on_busy == 'reject' and (#unfinished > 0 or turn.first()) then
   return { 'busy', ledger.has_orphan() }
 elseif args.on_busy == 'enqueue' and #unfinished > args.max_queued then
   return { 'full', ledger.has_orphan() }
@@ -34,6 +34,8 @@ elseif args.on_busy == 'interrupt' then
   end
 end
 
+local place = turn.next_place(ledger.last_place())
+turn.join(args.token, args.lease_ms, place)
 ledger.begin()
 local header = ledger.header
 -- Stored, so that a process with other settings, such as the command line, sweeps nothing early.
@@ -42,16 +44,16 @@ header.count = header.count + 1
 header.queue = header.queue .. ' ' .. call.digits(header.count)
 local run = {
   id = args.id, number = header.count, status = 'queued', attempt = 1, accepted = call.now,
-  keeper = args.token, kept_until = call.now + args.lease_ms, key = args.key, body = args.body,
+  ticket = args.token, place = place, key = args.key, body = args.body,
   can_move = args.can_move, can_start_elsewhere = args.can_start_elsewhere, written = 0,
 }
 ledger.store(run)
 ledger.put(run, 'request', args.request)
-redis.call('HSET', args.where.runs, 'id:' .. run.id, call.digits(run.number))
+redis.call('HSET', args.run_keys.runs, 'id:' .. run.id, call.digits(run.number))
 if args.key ~= '' then
-  redis.call('HSET', args.where.runs, 'key:' .. args.key, call.digits(run.number))
+  redis.call('HSET', args.run_keys.runs, 'key:' .. args.key, call.digits(run.number))
 end
 ledger.save()
-if #unfinished > 0 then ledger.wake('status') end
+if #unfinished > 0 then turn.wake('status') end
 request.conclude('ok')
 return { 'ok', ledger.reply(run), ledger.has_orphan() }

@@ -1,12 +1,13 @@
 #!lua
--- Adds frames to a run that its keeper is running. Those of an earlier sending are passed over.
+-- Adds frames to a run whose ticket holds the turn. Those of an earlier sending are passed over.
 -- Owner:   a session
 -- Replies: {ok, 1 if the run is to be cancelled} | {lost}
 --          | {behind} if a failover has lost some of the frames before these
 local frames = require 'runs/lib/frames'
 local ledger = require 'runs/lib/ledger'
+local turn = require 'lib/turn'
 
-local run = ledger.kept(args.id, args.token)
+local run = ledger.with_ticket(args.id, args.token)
 if not run or guard.lost_turn(args.token) then return { 'lost' } end
 if run.written < args.written then return { 'behind' } end
 
@@ -21,5 +22,5 @@ run.invocation_id = args.invocation_id or run.invocation_id
 frames.trim_to_size()
 ledger.store(run)
 ledger.store_header()
-ledger.wake('frames')
+turn.wake('frames')
 return { 'ok', run.is_cancelled and 1 or 0 }

@@ -1,9 +1,10 @@
 #!lua flags=allow-oom
--- Ends a run that has not begun, or asks the keeper of one that has to stop it.
+-- Ends a run that has not begun, or asks the replica of one that has to stop it.
 -- Owner:   a session
 -- Replies: {ok, run, 1 if there is an orphan} | {missing}
 local ending = require 'runs/lib/ending'
 local ledger = require 'runs/lib/ledger'
+local turn = require 'lib/turn'
 
 local run = ledger.find('id:' .. args.id)
 if not run then return { 'missing' } end
@@ -12,6 +13,6 @@ if not run.ended and not (args.withdraws and run.started) then
   ending.cancel(run)
   if args.withdraws then ledger.free_key(run) end
   ledger.save()
-  ledger.wake('status')
+  turn.wake('status')
 end
 return { 'ok', ledger.reply(run), ledger.has_orphan() }

@@ -4,12 +4,14 @@
 -- Replies: {ok} | {lost}
 local ending = require 'runs/lib/ending'
 local ledger = require 'runs/lib/ledger'
+local turn = require 'lib/turn'
 
-local run = ledger.kept(args.id, args.token)
+local run = ledger.with_ticket(args.id, args.token)
 if not run then return { 'lost' } end
 
 run.invocation_id = args.invocation_id or run.invocation_id
+run.error_types = args.error_types[1] and args.error_types
 ending.finish(run, args.status, args.error)
 ledger.save()
-ledger.wake('status')
+turn.wake('status')
 return request.conclude('ok')

@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- Lists some of a partition's sessions that have a run whose keeper is gone.
+-- Lists some of a partition's sessions that may have an orphan.
 -- Owner:   a partition
 -- Replies: {ok, members}
 

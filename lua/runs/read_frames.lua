@@ -10,7 +10,7 @@ local ledger = require 'runs/lib/ledger'
 local SLICE_ENTRIES, STEP = 512, 16
 
 if not ledger.has_session then return { 'missing' } end
-local header, stream = ledger.header, args.where.frames
+local header, stream = ledger.header, args.run_keys.frames
 local run = args.id and ledger.find('id:' .. args.id)
 if args.id and not run then return { 'no_run' } end
 if not header then return { 'no_runs' } end
@@ -27,14 +27,14 @@ if not after then
 end
 local last = run and run.last or header.frame
 if run and after == run.last then return reply(after, {}) end
--- A failover has lost partial frames that the follower got. Their keeper will send them again.
+-- A failover has lost partial frames that the follower got. Their replica will send them again.
 local running = ledger.unfinished()[1]
 if after > last and running and running.holder == args.after_token and not (run and run.ended) then
   return reply(after, {})
 end
 if after > last or (run and frames.have_expired(run)) then return { 'gone' } end
 if args.after_token ~= '' then
-  -- After a failover, another keeper may have written other frames under the same numbers.
+  -- After a failover, another replica may have written other frames under the same numbers.
   local at = redis.call('XRANGE', stream, call.digits(after), call.digits(after))[1]
   if at and string.match(at[1], '%d+$') ~= args.after_token then return { 'gone' } end
 end

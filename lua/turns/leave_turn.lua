@@ -1,7 +1,9 @@
 #!lua flags=allow-oom
--- Gives up a turn, or waiting for one. Its receipt is named by the token, and ends that token.
+-- Ends a bare ticket. Its receipt is named by the token, so that the token cannot join again.
 -- Owner:   a session
--- Replies: {ok} | {lost} if the caller did not hold the turn
+-- Replies: {ok} | {lost} if the ticket did not hold the turn
 local turn = require 'lib/turn'
 
-return request.conclude(turn.leave(args.token) and 'ok' or 'lost')
+local reply = request.conclude(turn.leave(args.token) and 'ok' or 'lost')
+if turn.first() then turn.wake('status') end
+return reply

@@ -15,8 +15,8 @@ from google.genai import types
 from .._codec.values import plain
 from .._common.options import read_options
 from .._common.telemetry import traced
-from .._sessions.companion import Companion
 from .._sessions.service import RedisSessionService
+from .._sessions.store_service import StoreService
 from .._store.keys import Owner
 from .parts import TOMBSTONE, mime_type_of, target_of
 from .store import ArtifactStore, Details, File
@@ -24,7 +24,7 @@ from .store import ArtifactStore, Details, File
 _MOST_REFERENCES = 5
 
 
-class RedisArtifactService(Companion, BaseArtifactService):
+class RedisArtifactService(StoreService, BaseArtifactService):
     """ADK artifacts in Redis, with one view for every replica.
 
     Args:
@@ -150,10 +150,6 @@ class RedisArtifactService(Companion, BaseArtifactService):
 
     def _file(self, app_name: str, user_id: str, session_id: str | None, filename: str) -> File:
         return File.named(self._asker(app_name, user_id, session_id), filename, self._backend)
-
-
-def max_bytes_of(service: RedisArtifactService) -> int:
-    return service._max_bytes
 
 
 def _checked(version: int | None) -> int | None:

@@ -13,7 +13,6 @@ from .._sessions.listing import Listing
 from .._state.operations import State
 from .._state.records import without_version
 from .._store.keys import Owner
-from .._turns.turns import Turns
 from .artifacts_and_memory import count_artifacts, latest_memories
 from .display import printable, say, showing_progress, warn
 from .shell import archive_option, run, url_option
@@ -29,7 +28,7 @@ from .shell import archive_option, run, url_option
 def rm(app: str, user: str, session: str | None, yes: bool, url: str, archive: str | None) -> None:
     """Delete a session with its artifacts, or a user with all that is stored of them."""
     backend = Backend(url, keywords={"archive": archive})
-    lifecycle = Lifecycle(backend, State(backend), Turns(), EventCache(0), Archive(backend))
+    lifecycle = Lifecycle(backend, State(backend), EventCache(0), Archive(backend))
     owner = backend.owner(app, user, session)
     what = run(backend, _describe(backend, owner))
     if not yes:  # asked with no event loop running, which would swallow Ctrl-C

@@ -3,22 +3,21 @@
 import contextlib
 import dataclasses
 from collections.abc import AsyncIterator
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 from google.adk.errors.session_not_found_error import SessionNotFoundError
 
 from .._backend import Backend
 from .._codec.events import to_document
-from .._common.errors import RunNotFoundError
+from .._common.errors import no_run
 from .._common.limits import MAX_PAGE
-from .._runs.model import MAX_QUEUED, Frame, Run, Settings
-from .._runs.supervisor import Supervisor
-from .._sessions.service import RedisSessionService
+from .._runs.client import RunClient
+from .._runs.model import Frame, Run
 from .._state.records import storable
-from .._store import attachments
 from .._store.executor import CheckLayout
 from .._store.keys import Owner
+from .._turns import run_keys
 from . import shell
 from .browsing import print_event
 from .display import masked, moment, print_json, print_table, say, warn
@@ -60,36 +59,32 @@ def runs(
         raise click.UsageError("--follow needs APP USER SESSION")
     if after is not None and not follow:
         raise click.UsageError("--after needs --follow")
-    # With no apps it adopts no run, and so never asks for a runner.
-    service = RedisSessionService(url, archive=archive)
-    supervisor = Supervisor(service, Settings(), _no_runner, lambda: ())
-    owner = supervisor.backend.owner(app, user, session)
+    backend = Backend(url, keywords={"archive": archive})
+    client, owner = RunClient(backend), backend.owner(app, user, session)
 
     async def work() -> None:
         try:
             if follow:
-                await _follow(supervisor, owner, run_id, after, as_json)
+                await _follow(client, owner, run_id, after, as_json)
             elif run_id is None:
-                await _list(supervisor, owner, limit, as_json)
+                await _list(client, backend, owner, limit, as_json)
             else:
-                await _one(supervisor, owner, run_id, cancel, as_json)
+                await _one(client, owner, run_id, cancel, as_json)
         finally:
-            await supervisor.close()
+            await client.close()
 
-    shell.run(supervisor.backend, work())
-
-
-async def _no_runner(app: str) -> NoReturn:
-    raise RuntimeError("The command line runs no agent")
+    shell.run(backend, work())
 
 
-async def _list(supervisor: Supervisor, owner: Owner, limit: int, as_json: bool) -> None:
+async def _list(
+    client: RunClient, backend: Backend, owner: Owner, limit: int, as_json: bool
+) -> None:
     if owner.session is None:
-        found = [each async for each in _unfinished(supervisor, owner)]
+        found = [each async for each in _unfinished(client, backend, owner)]
         found.sort(key=lambda each: each[1].created_at, reverse=True)
     else:
         found = []
-        async for run in _newest(supervisor, owner, limit + 1):
+        async for run in client.newest(owner, min(limit + 1, MAX_PAGE)):
             found.append((owner, run))
             if len(found) > limit:
                 break
@@ -103,24 +98,13 @@ async def _list(supervisor: Supervisor, owner: Owner, limit: int, as_json: bool)
         say("No unfinished runs." if owner.session is None else f"No runs on {owner}.", stderr=True)
 
 
-async def _newest(supervisor: Supervisor, session: Owner, page_size: int) -> AsyncIterator[Run]:
-    cursor = None
-    while True:
-        page = await supervisor.page(session, min(page_size, MAX_PAGE), cursor)
-        for run in page.items:
-            yield run
-        if (cursor := page.next_cursor) is None:
-            return
-
-
-async def _unfinished(supervisor: Supervisor, owner: Owner) -> AsyncIterator[tuple[Owner, Run]]:
-    for session in await _busy_sessions(supervisor.backend, owner):
+async def _unfinished(
+    client: RunClient, backend: Backend, owner: Owner
+) -> AsyncIterator[tuple[Owner, Run]]:
+    for session in await _busy_sessions(backend, owner):
         with contextlib.suppress(SessionNotFoundError):  # deleted since
-            async for run in _newest(supervisor, session, MAX_QUEUED + 1):
-                if run.ended_at is None:
-                    yield session, run
-                if run.started_at is not None:  # runs go in order, so all before it have ended
-                    break
+            for run in await client.unfinished(session):
+                yield session, run
 
 
 async def _busy_sessions(backend: Backend, owner: Owner) -> list[Owner]:
@@ -132,7 +116,7 @@ async def _busy_sessions(backend: Backend, owner: Owner) -> list[Owner]:
     for partition in partitions:
         await backend.executor.run(CheckLayout(), partition)
         # Scores change with every renewal, so paging by score or rank could miss a session.
-        schedule, cursor = partition.key(attachments.RUN_SCHEDULE), None
+        schedule, cursor = run_keys.schedule(partition), None
         while cursor != b"0":
             command = ("ZSCAN", schedule, cursor or 0, "COUNT", 1000)
             cursor, entries = await backend.client.read(*command, slot=partition.slot)
@@ -141,12 +125,10 @@ async def _busy_sessions(backend: Backend, owner: Owner) -> list[Owner]:
     return [session for session in sessions if owner.user in (None, session.user)]
 
 
-async def _one(
-    supervisor: Supervisor, session: Owner, run_id: str, cancel: bool, as_json: bool
-) -> None:
-    run = await (supervisor.cancel if cancel else supervisor.get)(session, run_id)
+async def _one(client: RunClient, session: Owner, run_id: str, cancel: bool, as_json: bool) -> None:
+    run = await (client.cancel if cancel else client.get)(session, run_id)
     if run is None:
-        raise RunNotFoundError(f"There is no run {run_id!r} on {session}")
+        raise no_run(run_id, session)
     if as_json:
         print_json(_fields(session, run))
     else:
@@ -169,13 +151,13 @@ def _cells(session: Owner, run: Run) -> list[str]:
 
 
 async def _follow(
-    supervisor: Supervisor, session: Owner, run_id: str | None, after: str | None, as_json: bool
+    client: RunClient, session: Owner, run_id: str | None, after: str | None, as_json: bool
 ) -> None:
-    async with contextlib.aclosing(supervisor.follow(session, run_id, after)) as frames:
+    async with contextlib.aclosing(client.follow(session, run_id, after)) as frames:
         async for frame in frames:
             if frame is None:
                 say(("Following. Ctrl-C stops following, not the run.", "dim"), stderr=True)
-            else:
+            elif frame.kind != "start" or run_id is None:
                 _print_frame(session, frame, as_json)
 
 

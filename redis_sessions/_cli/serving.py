@@ -9,9 +9,10 @@ from typing import Any
 
 import click
 
+from .._adk import api_server_of
 from .._redis import endpoint
 from .._registry import register
-from .._sessions.service import RedisSessionService, backend_of
+from .._sessions.service import RedisSessionService
 from .adk_flags import adk_flags, apply_flags, check_plugins
 from .run_options import run_options
 from .shell import archive_option, url_option
@@ -78,7 +79,6 @@ def serve(
     import uvicorn
     from google.adk.cli.service_registry import get_service_registry
 
-    from .._http.adk_server import api_server_of
     from .._http.services import FilesOnDiskError
     from ..server import create_app
 
@@ -96,10 +96,9 @@ def serve(
     where: dict[str, Any] = {"host": host, "bind_host": host, "port": port}
     try:
         app = create_app(agents_dir=agents_dir, service=service, web=web, **where, **options)
-    except FilesOnDiskError:
-        raise FilesOnDiskError(agents_dir, backend_of(service), url) from None
-    adk = api_server_of(app)
-    check_plugins(options.get("extra_plugins", ()), adk.agent_loader)
-    announce_storage(adk)
+    except FilesOnDiskError as error:
+        raise FilesOnDiskError(agents_dir, error.store, url) from None
+    check_plugins(options.get("extra_plugins", ()), api_server_of(app).agent_loader)
+    announce_storage(app.state.redis_sessions_storage)
     graceful = math.ceil(options["shutdown_grace"]) + _SECONDS_PAST_GRACE
     uvicorn.run(app, host=host, port=port, timeout_graceful_shutdown=graceful, log_level=log_level)

@@ -1,17 +1,13 @@
 """Tells whoever starts `serve` where its data is kept, who else sees it and what it survives."""
 
 import asyncio
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from .._backend import Backend
 from .._common.errors import RedisSessionsError
 from .._redis.primary import evicting_policy, replicas_in_sync
-from .._sessions.companion import Companion, sessions_of
-from .._sessions.service import RedisSessionService, backend_of
 from .display import say, warn
-
-if TYPE_CHECKING:
-    from google.adk.cli.api_server import ApiServer
 
 _LONGEST_LOOK_SECONDS = 2
 
@@ -31,12 +27,8 @@ class _Location(NamedTuple):
     backend: Backend | None = None
 
 
-def announce_storage(adk: "ApiServer") -> None:
-    services = {
-        "sessions": adk.session_service,
-        "artifacts": adk.artifact_service,
-        "memory": adk.memory_service,
-    }
+def announce_storage(services: Mapping[str, object]) -> None:
+    """For each kind of data, the Backend of our store, or else ADK's service."""
     kept = {what: _location(service) for what, service in services.items()}
     stores = {str(at.backend.client.endpoint): at.backend for at in kept.values() if at.backend}
     survivals, weaknesses = [], []
@@ -96,10 +88,7 @@ def _what_survives(infos: list[dict[str, str]], *, is_waited_for: bool) -> tuple
 
 
 def _location(service: object) -> _Location:
-    if isinstance(service, Companion):
-        service = sessions_of(service)
-    if isinstance(service, RedisSessionService):
-        backend = backend_of(service)
+    if isinstance(backend := service, Backend):
         endpoint = backend.client.endpoint
         if endpoint.kind == "embedded":
             return _Location(f"in {endpoint}", is_local=True, backend=backend)

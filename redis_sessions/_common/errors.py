@@ -125,3 +125,17 @@ def turn_lost(session: object) -> TurnLostError:
         f"The turn on {session} is lost: its lease ran out and another holder took over, "
         "Redis forgot it in a restart or a failover, or this task has outlived its turn"
     )
+
+
+def turn_timeout(session: object, wait: float) -> TurnTimeoutError:
+    return TurnTimeoutError(f"The turn on {session} did not become free in {wait:g} s")
+
+
+def no_run(run_id: str, session: object) -> RunNotFoundError:
+    return RunNotFoundError(f"There is no run {run_id!r} on {session}")
+
+
+def frames_gone() -> FramesGoneError:
+    return FramesGoneError(
+        "These frames are no longer kept. The run's whole events are in the session: reload it."
+    )

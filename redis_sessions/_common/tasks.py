@@ -33,18 +33,18 @@ def supervise(
     work: Callable[[], Awaitable[None]], name: str, *, is_detached: bool = False
 ) -> asyncio.Task[None]:
     """For work that nobody awaits. If it raises, that is logged and it is started again."""
+    return spawn(restarting(work, name), name, is_detached=is_detached)
 
-    async def restart_on_error() -> None:
-        pause = _FIRST_PAUSE_SECONDS
-        while True:
-            try:
-                return await work()
-            except Exception:
-                logger.exception("The background task %r failed, and is started again.", name)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    return spawn(restart_on_error(), name, is_detached=is_detached)
+async def restarting(work: Callable[[], Awaitable[None]], name: str) -> None:
+    pause = _FIRST_PAUSE_SECONDS
+    while True:
+        try:
+            return await work()
+        except Exception:
+            logger.exception("The background task %r failed, and is started again.", name)
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
 @contextlib.contextmanager

@@ -1,57 +1,58 @@
 """The routes that start, read, follow and cancel a session's runs."""
 
-import functools
+import contextlib
+from collections.abc import AsyncGenerator
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Header, HTTPException, Request, Response
 
-from .._common.errors import RunNotFoundError
-from .._runs.model import OnBusy
+from .. import _adk
+from .._common.errors import frames_gone, no_run
+from .._runs.model import Frame, Moves, OnBusy
 from .._runs.request import RunRequest
-from .._runs.supervisor import Started
+from .._runs.worker import Started
 from .._store.keys import Owner
-from . import adk_server
-from .following import Follower
-from .hosting import SESSION, Hosting
-from .paging import DEFAULT_LIMIT, Limit, page_reply
-from .refusals import RUN_ID, bad_input
-from .run_bodies import NO_MESSAGE, StartRunRequest, check_message, request_in, run_json
-from .streaming import StreamedReply
+from . import bodies
+from .bodies import DEFAULT_LIMIT, Limit, StartRunRequest, in_camel_case
+from .errors import bad_input
+from .middleware import RUN_ID
+from .replica import SESSION, Replica
+from .sse import ResumableStream, Stream
 
 OptionalHeader = Annotated[str | None, Header()]
 
+# A block's id is its frame's cursor. But the first half of an event that is sent as two blocks
+# has the cursor before the frame, this mark, which no cursor contains, and the frame's cursor.
+_HALF = "."
+
 
 async def start_run(
-    hosting: Hosting,
+    replica: Replica,
     request: Request,
     owner: Owner,
     asked: RunRequest,
     *,
     on_busy: OnBusy,
     key: str | None,
-    is_tied: bool = False,
+    moves: Moves = "always",
 ) -> Started:
     """Every reply to the request then names the run, an error too."""
     if key == "":
         raise HTTPException(400, "The Idempotency-Key header is empty")
-    check_message(asked, await adk_server.enter_app(hosting.adk, owner.app))
+    bodies.check_message(asked, await _adk.enter_app(replica.adk, owner.app))
     with bad_input(422):
-        started = await hosting.supervisor.start(
-            owner, asked, on_busy=on_busy, idempotency_key=key, is_tied=is_tied
+        started = await replica.worker.start(
+            owner, asked, on_busy=on_busy, idempotency_key=key, moves=moves
         )
     request.scope[RUN_ID] = started.run.id
     return started
 
 
-def add_run_routes(app: FastAPI, hosting: Hosting) -> None:
+def add_run_routes(app: FastAPI, replica: Replica) -> None:
     async def session(app_name: str, user_id: str, session_id: str) -> Owner:
-        return hosting.session(app_name, user_id, session_id)
+        return replica.backend.session(app_name, user_id, session_id)
 
     in_path = Depends(session)
-
-    def follow(request: Request, owner: Owner, run_id: str | None, after: str | None) -> Response:
-        follower = Follower(hosting, owner, run_id, after or None)
-        return StreamedReply(functools.partial(follower.serve, request.receive))
 
     @app.post(SESSION + "/runs", status_code=202)
     async def create_run(
@@ -62,13 +63,13 @@ def add_run_routes(app: FastAPI, hosting: Hosting) -> None:
     ) -> dict[str, Any]:
         """Starts a run, which goes on whatever becomes of this connection."""
         if body.new_message is None and not body.invocation_id:
-            raise HTTPException(422, NO_MESSAGE)
-        asked = request_in(body, hosting.adk, can_stream=True)
-        on_busy = body.on_busy or hosting.on_busy
+            raise HTTPException(422, bodies.NO_MESSAGE)
+        asked = bodies.request_in(body, replica.adk, can_stream=True)
+        on_busy = body.on_busy or replica.on_busy
         started = await start_run(
-            hosting, request, owner, asked, on_busy=on_busy, key=idempotency_key
+            replica, request, owner, asked, on_busy=on_busy, key=idempotency_key
         )
-        return run_json(started.run)
+        return in_camel_case(started.run)
 
     @app.get(SESSION + "/runs")
     async def page_runs(
@@ -79,33 +80,87 @@ def add_run_routes(app: FastAPI, hosting: Hosting) -> None:
     ) -> Response:
         """A page of the session's runs, newest first."""
         with bad_input(400):
-            page = await hosting.supervisor.page(owner, limit, cursor)
-        return page_reply(hosting, request, map(run_json, page.items), limit, page.next_cursor)
+            page = await replica.worker.page(owner, limit, cursor)
+        items = map(in_camel_case, page.items)
+        return bodies.page_reply(replica.adk, request, items, limit, page.next_cursor)
 
     @app.get(SESSION + "/runs/{run_id}")
     async def get_run(run_id: str, owner: Annotated[Owner, in_path]) -> dict[str, Any]:
-        if run := await hosting.supervisor.get(owner, run_id):
-            return run_json(run)
-        raise RunNotFoundError(f"There is no run {run_id!r} on {owner}")
+        if run := await replica.worker.get(owner, run_id):
+            return in_camel_case(run)
+        raise no_run(run_id, owner)
 
     @app.post(SESSION + "/runs/{run_id}/cancel")
     async def cancel_run(run_id: str, owner: Annotated[Owner, in_path]) -> dict[str, Any]:
         """Stops a run on whichever replica has it. It can be repeated."""
-        return run_json(await hosting.supervisor.cancel(owner, run_id))
+        return in_camel_case(await replica.worker.cancel(owner, run_id))
 
     @app.get(SESSION + "/runs/{run_id}/events")
     async def follow_run(
-        run_id: str,
-        request: Request,
-        owner: Annotated[Owner, in_path],
-        last_event_id: OptionalHeader = None,
+        run_id: str, owner: Annotated[Owner, in_path], last_event_id: OptionalHeader = None
     ) -> Response:
         """Server-Sent Events for one run, from its first frame or from behind `Last-Event-ID`."""
-        return follow(request, owner, run_id, last_event_id)
+        return ResumableStream(_Follower(replica, owner, run_id, last_event_id).serve)
 
     @app.get(SESSION + "/live")
     async def follow_session(
-        request: Request, owner: Annotated[Owner, in_path], last_event_id: OptionalHeader = None
+        owner: Annotated[Owner, in_path], last_event_id: OptionalHeader = None
     ) -> Response:
         """Server-Sent Events for the run under way and every later one."""
-        return follow(request, owner, None, last_event_id)
+        return ResumableStream(_Follower(replica, owner, None, last_event_id).serve)
+
+
+class _Follower:
+    """One client's stream: of one run, or with no `run_id` of the run under way and later ones."""
+
+    def __init__(
+        self, replica: Replica, owner: Owner, run_id: str | None, last_id: str | None
+    ) -> None:
+        self._replica, self._owner, self._run_id = replica, owner, run_id
+        self._cursor, mark, half_sent = (last_id or "").partition(_HALF)
+        self._half_sent = half_sent if mark else None
+
+    async def serve(self, stream: Stream) -> None:
+        # A session's stream has no end to wait for, and its client resumes on another replica.
+        grace = self._replica.settings.shutdown_grace if self._run_id else 0
+        async with self._replica.drain.limit(grace):
+            if self._half_sent is not None:
+                await (await self._frames_after(self._half_sent)).aclose()  # to refuse a bad id
+            may_be_at_end = stream.last_id and await self._has_ended()
+            frames = await self._frames_after(self._cursor or None)
+            async with contextlib.aclosing(frames):
+                first = await anext(frames, None) if may_be_at_end else None
+                if may_be_at_end and first is None:
+                    return await stream.open(204)  # which tells an EventSource to stop reconnecting
+                await stream.open()
+                if first:
+                    await self._send(stream, first)
+                async for frame in frames:
+                    assert frame
+                    await self._send(stream, frame)
+
+    async def _has_ended(self) -> bool:
+        run = await self._replica.worker.get(self._owner, self._run_id) if self._run_id else None
+        return run is not None and run.ended_at is not None
+
+    async def _frames_after(self, cursor: str | None) -> AsyncGenerator[Frame | None]:
+        frames = self._replica.worker.follow(self._owner, self._run_id, cursor)
+        with bad_input(400):
+            await anext(frames)
+        return frames
+
+    async def _send(self, stream: Stream, frame: Frame) -> None:
+        if frame.kind == "start" and self._run_id:
+            return
+        if self._half_sent not in (None, frame.cursor):
+            raise frames_gone()
+        if frame.event is None:
+            data = in_camel_case(frame.run) if frame.run else {}
+            await stream.send(data, event=frame.kind, id=frame.cursor)
+        else:
+            *first_half, rest = bodies.split_for_stream(frame.event)
+            if first_half and self._half_sent is None:
+                half_id = self._cursor + _HALF + frame.cursor
+                await stream.send(_adk.for_client(first_half[0]), id=half_id)
+            await stream.send(_adk.for_client(rest), id=frame.cursor)
+        self._cursor, self._half_sent = frame.cursor, None

@@ -10,17 +10,16 @@ from typing import Any
 from urllib.parse import urlencode
 
 from google.adk.artifacts import InMemoryArtifactService
-from google.adk.cli.api_server import ApiServer
 from google.adk.cli.service_registry import get_service_registry
 from google.adk.cli.utils.service_factory import create_artifact_service_from_options
 
 from .._artifacts.service import RedisArtifactService
 from .._backend import Backend
-from .._common.options import ENCRYPTION_KEYS_VARIABLE
+from .._common.options import ENCRYPTION_KEYS_VARIABLE, Options
 from .._memory.service import RedisMemoryService
 from .._redis.endpoint import SCHEMES
-from .._sessions.companion import Companion, sessions_of
-from .._sessions.service import RedisSessionService, backend_of
+from .._sessions.service import RedisSessionService
+from .._sessions.store_service import StoreService
 from .._transfer.left_on_disk import has_uncopied_files
 
 _OPTIONS_OF_FILES = {
@@ -38,6 +37,7 @@ class FilesOnDiskError(ValueError):
 
     def __init__(self, agents_dir: Path, store: Backend, url: str = "") -> None:
         """The command has the options that `services.py` or a keyword may have set."""
+        self.store = store
         options = store.options.model_dump(include=_OPTIONS_OF_FILES, exclude_defaults=True)
         query = urlencode(options, safe=":")
         query = query and ("&" if "?" in url else "?") + query
@@ -69,7 +69,11 @@ def check_nothing_is_left_on_disk(
 
 
 def service_uris(
-    service: RedisSessionService, adk_options: Mapping[str, Any], *, share_all: bool
+    service: RedisSessionService,
+    options: Options,
+    adk_options: Mapping[str, Any],
+    *,
+    share_all: bool,
 ) -> dict[str, str]:
     """The keywords for `get_fast_api_app` that name a service of ours."""
     registry, scheme = get_service_registry(), f"redis-sessions-{uuid.uuid4().hex}"
@@ -79,7 +83,7 @@ def service_uris(
         url = (adk_options.get(f"{name}_service_uri") or "").strip()
         if url.partition("://")[0].lower() in SCHEMES:
             registered = getattr(registry, f"create_{name}_service")
-            factory = functools.partial(_at_url, kind, url, service, registered)
+            factory = functools.partial(_at_url, kind, url, options, registered)
         elif share_all and not url:
             factory = functools.partial(_beside, kind, service)
         else:
@@ -89,17 +93,6 @@ def service_uris(
     return dict.fromkeys(keywords, f"{scheme}://")
 
 
-def companions_of(adk: ApiServer) -> list[Companion]:
-    services: list[object] = [adk.artifact_service, adk.memory_service]
-    return [each for each in services if isinstance(each, Companion)]
-
-
-def other_stores(adk: ApiServer) -> list[RedisSessionService]:
-    """A session service on each store that artifacts or memory have a URL for."""
-    stores = map(sessions_of, companions_of(adk))
-    return [each for each in stores if each is not adk.session_service]
-
-
 def _beside(kind: Callable[..., Any], service: RedisSessionService, *_: str, **__: Any) -> Any:
     return kind(service)
 
@@ -107,15 +100,15 @@ def _beside(kind: Callable[..., Any], service: RedisSessionService, *_: str, **_
 def _at_url(
     kind: Callable[..., Any],
     url: str,
-    service: RedisSessionService,
+    options: Options,
     registered: Callable[..., Any],
     *_: str,
     **adk_options: Any,
 ) -> Any:
     """ADK calls this after `services.py`, which may give the scheme options or another class."""
     found = registered(url, **adk_options)
-    if found is not None and not isinstance(found, Companion):
+    if found is not None and not isinstance(found, StoreService):
         return found
     # Built anew, as only a service of ours may be given the keys. It has not connected yet.
     build = kind if found is None else registered
-    return build(url, **adk_options, encryption_keys=backend_of(service).options.encryption_keys)
+    return build(url, **adk_options, encryption_keys=options.encryption_keys)

@@ -11,8 +11,8 @@ from google.adk.sessions import Session
 from .._common.limits import check_name
 from .._common.telemetry import traced
 from .._sessions.compacted.partial import all_events
-from .._sessions.companion import Companion
 from .._sessions.service import RedisSessionService
+from .._sessions.store_service import StoreService
 from .._store.origins import origin_of
 from . import remembering
 from .items import digest
@@ -20,7 +20,7 @@ from .log import MemoryLog
 from .search import Search
 
 
-class RedisMemoryService(Companion, BaseMemoryService):
+class RedisMemoryService(StoreService, BaseMemoryService):
     """ADK memory in Redis, with one view for every replica. It searches by words, with no model.
 
     Args:

@@ -1,22 +1,10 @@
 """The calls of the scripts in lua/runs/."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._store.calls import Key, ScriptCall
-
-
-class Where(NamedTuple):
-    """The keys and the channel of one session's runs."""
-
-    runs: Key
-    frames: Key
-    schedule: Key
-    """The partition's sessions that have unfinished runs, by when the first keeper lapses."""
-    attached: Key
-    member: str
-    channel: bytes
+from .._turns.run_keys import RunKeys
 
 
 class NewFrame(NamedTuple):
@@ -32,15 +20,16 @@ class NewFrame(NamedTuple):
         return self.kind == "event" and not self.stored_event
 
 
-@dataclass(kw_only=True, slots=True)
-class _KeepersCall(ScriptCall):
-    where: Where
+class _RunsCall(ScriptCall):
+    run_keys: RunKeys
+
+
+class _TicketCall(_RunsCall):
     id: str
     token: str
 
 
-@dataclass(kw_only=True, slots=True)
-class AcceptRun(_KeepersCall):
+class AcceptRun(_TicketCall):
     LUA = "runs/accept_run.lua"
     SKIPS = ("receipt", "types")
     APPLIED = (b"ok", b"repeated")
@@ -58,35 +47,30 @@ class AcceptRun(_KeepersCall):
     can_start_elsewhere: bool
 
 
-@dataclass(kw_only=True, slots=True)
-class ClaimRun(_KeepersCall):
+class ClaimRun(_TicketCall):
     LUA = "runs/claim_run.lua"
     SKIPS = ("rights", "types")
     MUST_LAST = True
     lease_ms: int
-    patience_ms: int
 
 
-@dataclass(kw_only=True, slots=True)
-class RenewRun(_KeepersCall):
+class RenewRun(_TicketCall):
     LUA = "runs/renew_run.lua"
     SKIPS = ("layout", "rights", "types")
     APPLIED = ()  # a lost renewal only shortens the lease
     lease_ms: int
 
 
-@dataclass(kw_only=True, slots=True)
-class HandOverRun(_KeepersCall):
+class HandOverRun(_TicketCall):
     LUA = "runs/hand_over_run.lua"
     SKIPS = ("layout", "rights", "types")
 
 
-@dataclass(kw_only=True, slots=True)
-class AddFrames(_KeepersCall):
+class AddFrames(_TicketCall):
     LUA = "runs/add_frames.lua"
     SKIPS = ("types",)
     written: int
-    """How many frames the run's keepers had added before these."""
+    """How many frames had been added to the run before these."""
     frames: Sequence[NewFrame]
     invocation_id: str | None
 
@@ -94,58 +78,49 @@ class AddFrames(_KeepersCall):
         return not all(frame.is_partial for frame in self.frames)
 
 
-@dataclass(kw_only=True, slots=True)
-class EndRun(_KeepersCall):
+class EndRun(_TicketCall):
     LUA = "runs/end_run.lua"
     SKIPS = ("types",)
     status: str
     error: bytes
+    error_types: Sequence[str]
     invocation_id: str | None
 
 
-@dataclass(kw_only=True, slots=True)
-class AdoptRun(ScriptCall):
+class AdoptRun(_RunsCall):
     LUA = "runs/adopt_run.lua"
     SKIPS = ("rights", "types")
     MUST_LAST = True
-    where: Where
     token: str
     lease_ms: int
     error_if_ended: bytes
-    alive: Sequence[str]
-    """The tokens of the caller's own keepers, whose leases may have lapsed in an outage."""
+    own_tokens: Sequence[str]
+    """Those of the runs that the caller has, whose leases may have lapsed in an outage."""
 
 
-@dataclass(kw_only=True, slots=True)
-class CancelRun(ScriptCall):
+class CancelRun(_RunsCall):
     LUA = "runs/cancel_run.lua"
     SKIPS = ("types",)
-    where: Where
     id: str
     withdraws: bool
     """Only if it has not begun, and then its idempotency key is free again."""
 
 
-@dataclass(kw_only=True, slots=True)
-class ReadRuns(ScriptCall):
+class ReadRuns(_RunsCall):
     LUA = "runs/read_runs.lua"
-    where: Where
     id: str | None = None
     before: int | None = None
     limit: int = 1
 
 
-@dataclass(kw_only=True, slots=True)
-class ReadFrames(ScriptCall):
+class ReadFrames(_RunsCall):
     LUA = "runs/read_frames.lua"
-    where: Where
     id: str | None
     after: int | None
     """A frame's number. 0 is before all; None is before the run, or the run under way."""
     after_token: str
 
 
-@dataclass(kw_only=True, slots=True)
 class FindOrphans(ScriptCall):
     LUA = "runs/find_orphans.lua"
     schedule: Key

@@ -1,17 +1,20 @@
 """Runs and frames as callers get them, and the settings that govern them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from google.adk.events import Event
 
+from .._common.errors import WriteError
 from .._common.options import seconds, wait_seconds
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled", "interrupted"]
 OnBusy = Literal["enqueue", "reject", "interrupt"]
 FrameKind = Literal["start", "event", "restart", "end"]
+Moves = Literal["always", "once begun", "never"]
+"""When a run may go to another replica. One that only its caller wants begins nowhere else."""
 
 MAX_ATTEMPTS = 3
 MAX_QUEUED = 32
@@ -49,6 +52,48 @@ class Frame:
     run: Run | None = None
 
 
+class Ending(NamedTuple):
+    """How a run is to end."""
+
+    status: Status
+    error: str | None = None
+    error_types: Sequence[str] = ()
+    """The error's classes, so that any replica can tell a caller what kind of failure it was."""
+    closes_calls: bool = True
+
+    @classmethod
+    def failed(cls, error: Exception, *, closes_calls: bool = True) -> "Ending":
+        # Not an agent's own classes: their names are not ours to interpret, or to store unsealed.
+        known = "redis_sessions.", "google.adk.errors", "builtins"
+        types = [kind.__name__ for kind in type(error).__mro__ if kind.__module__.startswith(known)]
+        text = f"{type(error).__name__}: {message_in_mid_turn(error)}"
+        return cls("failed", text, types[: types.index("Exception")], closes_calls)
+
+
+class RunEndedError(Exception):
+    """A run that a caller waited for did not succeed.
+
+    If it failed in this process, the agent's own exception is the `__cause__`.
+    """
+
+    def __init__(self, run: Run, error_types: Sequence[str]) -> None:
+        self.run, self.error_types = run, error_types
+        self.type_name, message = type(self).__name__, run.error or f"The run was {run.status}"
+        if run.status == "failed":
+            self.type_name, _, message = message.partition(": ")
+        super().__init__(message)
+
+    def is_of(self, kind: type[Exception]) -> bool:
+        return kind.__name__ in self.error_types
+
+
+def message_in_mid_turn(error: BaseException) -> str:
+    """The store's errors speak of one write, but the turn's earlier events are stored."""
+    if isinstance(error, WriteError):
+        return f"{error.problem} The turn stopped there; its earlier events are stored."
+    return str(error)
+
+
 class Settings(NamedTuple):
     """How one process treats runs. Durations are in seconds."""
 
@@ -58,17 +103,18 @@ class Settings(NamedTuple):
     shutdown_grace: float = 7
     stream_ttl: float = 600
     run_ttl: float = 86400
+    skip_compacted: bool = False
 
     @classmethod
     def checked(cls, repeatable_tools: Iterable[str], **durations: float | timedelta) -> "Settings":
         globs = tuple(repeatable_tools)
         if isinstance(repeatable_tools, str) or not all(isinstance(each, str) for each in globs):
             raise TypeError("repeatable_tools must be a list of names or globs")
-        given = {
+        given: dict[str, Any] = {
             name: (wait_seconds if name == "shutdown_grace" else seconds)(name, duration)
             for name, duration in durations.items()
         }
-        return cls(globs, **given)
+        return cls(globs)._replace(**given)
 
 
 def check_on_busy(on_busy: object) -> None:

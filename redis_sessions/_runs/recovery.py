@@ -8,8 +8,8 @@ from google.adk.agents import BaseAgent, LlmAgent, SequentialAgent
 from google.adk.events import Event, EventActions
 from google.genai import types
 
-from .ledger import Claim
 from .request import RunRequest
+from .ticket import Claim
 
 OUTCOME_UNKNOWN = (
     "This call was {how} before its result was recorded, so its outcome is unknown: it may or may "

@@ -15,7 +15,7 @@ from .._sessions.service import RedisSessionService
 from .._store.keys import Owner
 from .model import Frame, OnBusy, Run, Settings
 from .request import RunRequest
-from .supervisor import Supervisor
+from .worker import Worker
 
 
 class Runs:
@@ -63,20 +63,25 @@ class Runs:
 
         self._app = runner.app_name
         self._is_open = False
-        self._supervisor = Supervisor(
-            service, settings, runner_for, lambda: [self._app] if self._is_open else []
+        self._backend = service._backend
+        self._worker = Worker(
+            service,
+            self._backend,
+            settings,
+            runner_for,
+            lambda: [self._app] if self._is_open else [],
         )
 
     async def __aenter__(self) -> Self:
         if self._is_open:
             raise RuntimeError("This Runs is already open")
         self._is_open = True
-        self._supervisor.open()
+        self._worker.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._is_open = False
-        await self._supervisor.close()
+        await self._worker.close()
 
     async def start(
         self,
@@ -103,7 +108,7 @@ class Runs:
         request = RunRequest(
             new_message=new_message, state_delta=state_delta, run_config=run_config
         )
-        started = await self._supervisor.start(
+        started = await self._worker.start(
             self._session(user_id, session_id),
             request,
             on_busy=on_busy,
@@ -121,9 +126,9 @@ class Runs:
             FramesGoneError: The frames wanted are no longer kept.
         """
         owner, run_id = self._session(user_id, session_id), check_name("run_id", run_id)
-        async with contextlib.aclosing(self._supervisor.follow(owner, run_id, after)) as frames:
+        async with contextlib.aclosing(self._worker.follow(owner, run_id, after)) as frames:
             async for frame in frames:
-                if frame:
+                if frame and frame.kind != "start":
                     yield frame
 
     async def cancel(self, *, user_id: str, session_id: str, run_id: str) -> Run:
@@ -132,16 +137,16 @@ class Runs:
         Raises:
             RunNotFoundError: There is no such run.
         """
-        return await self._supervisor.cancel(self._session(user_id, session_id), run_id)
+        return await self._worker.cancel(self._session(user_id, session_id), run_id)
 
     async def get(self, *, user_id: str, session_id: str, run_id: str) -> Run | None:
-        return await self._supervisor.get(self._session(user_id, session_id), run_id)
+        return await self._worker.get(self._session(user_id, session_id), run_id)
 
     async def page(
         self, *, user_id: str, session_id: str, limit: int = 50, cursor: str | None = None
     ) -> Page[Run]:
         """A session's runs, newest first."""
-        return await self._supervisor.page(self._session(user_id, session_id), limit, cursor)
+        return await self._worker.page(self._session(user_id, session_id), limit, cursor)
 
     def _session(self, user_id: str, session_id: str) -> Owner:
-        return self._supervisor.backend.session(self._app, user_id, session_id)
+        return self._backend.session(self._app, user_id, session_id)

@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
-import contextvars
+import functools
 from collections.abc import Callable, Coroutine, Hashable, Iterator
 from typing import Any, TypeVar
 
+from .._common import tasks
 from .._redis.pubsub import Listener, PubSub
+from .._turns.ticket import STATUS_CUE
 
 T = TypeVar("T")
 
+CHECK_SECONDS = 0.5
+"""How often to look without a cue: pub/sub can lose one, and a replica that dies gives none."""
 # A conversation's next request then finds the channel, and its connection, still open.
 _LINGER_SECONDS = 5.0
 
@@ -40,22 +44,21 @@ class Watch:
     def __init__(self) -> None:
         self.anything = Signal()
         self.status = Signal()
-        """A run was accepted, cancelled, handed over or ended."""
         self.users = 0
         self.left = Signal()
         self._reads: dict[Hashable, asyncio.Task[Any]] = {}
 
-    def hear(self, channel: bytes, message: bytes = b"status") -> None:
+    def hear(self, channel: bytes, message: bytes = STATUS_CUE) -> None:
         self.anything.fire()
-        if message == b"status":
+        if message == STATUS_CUE:
             self.status.fire()
 
     async def share(self, question: Hashable, read: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Followers that are level with each other make one read between them."""
         key = question, self.anything.count  # a read from before a cue does not answer it
         if key not in self._reads:
-            self._reads[key] = task = asyncio.create_task(read())
-            task.add_done_callback(lambda _: self._reads.pop(key).cancelled() or task.exception())
+            self._reads[key] = task = tasks.spawn(read(), "read frames")
+            task.add_done_callback(lambda _: self._reads.pop(key))
         result: T = await asyncio.shield(self._reads[key])
         return result
 
@@ -72,7 +75,8 @@ class Wakeups:
     def watch(self, channel: bytes) -> Iterator[Watch]:
         if channel not in self._watches:
             self._watches[channel] = Watch()
-            task = asyncio.create_task(self._listen(channel), context=contextvars.Context())
+            listen = functools.partial(self._listen, channel)
+            task = tasks.supervise(listen, "listen for cues", is_detached=True)
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         watch = self._watches[channel]
@@ -95,10 +99,8 @@ class Wakeups:
     async def _listen(self, channel: bytes) -> None:
         watch = self._watches[channel]
         async with self._pubsub.listening(Listener(watch.hear, watch.hear), [channel]):
-            try:
-                count = -1
-                while watch.users or watch.left.count != count:
-                    count = watch.left.count
-                    await watch.left.wait(count, None if watch.users else _LINGER_SECONDS)
-            finally:
-                del self._watches[channel]
+            count = -1
+            while watch.users or watch.left.count != count:
+                count = watch.left.count
+                await watch.left.wait(count, None if watch.users else _LINGER_SECONDS)
+            del self._watches[channel]

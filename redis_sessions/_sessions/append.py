@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +33,7 @@ from .._store.types import (
     position_of,
     write_of,
 )
-from .._turns.turns import Turns
+from .._turns.fence import Fence
 from . import drafts
 from .cache import EventCache
 from .calls import Append
@@ -66,13 +66,12 @@ class Appender:
     """Sends the events of one call, again after each conflict that a policy can resolve."""
 
     def __init__(
-        self, backend: Backend, state: State, turns: Turns, reader: SessionReader, cache: EventCache
+        self, backend: Backend, state: State, reader: SessionReader, cache: EventCache
     ) -> None:
         self._backend = backend
         self._state = state
         self._records = state.records
         self._policies = state.policies
-        self._turns = turns
         self._reader = reader
         self._cache = cache
         self._session_locks = KeyedLocks()
@@ -144,7 +143,8 @@ class Appender:
             while progress.unsent:
                 if keys:
                     await contender.ready()
-                outcome, packed, changes = await self._send(progress)
+                fence = Fence(self._backend, owner)
+                outcome, packed, changes = await self._send(progress, fence)
                 match outcome.status:
                     case "ok":
                         self._note_stored(progress, outcome, packed, changes)
@@ -156,31 +156,30 @@ class Appender:
                         contender.close()  # others must not queue behind a restore
                         with deadline.paused():
                             await self._reader.restore(owner, outcome)
+                    case "turn_lost":
+                        fence.raise_if_current()
                     case "stale":
                         raise _stale(owner, progress.marker, *map(bytes.decode, outcome.details))
                     case _:
                         raise not_found(owner.session)
 
-    async def _send(self, progress: _Progress) -> tuple[Outcome, list[bytes], list[Change]]:
+    async def _send(
+        self, progress: _Progress, fence: Fence
+    ) -> tuple[Outcome, list[bytes], list[Change]]:
         """One attempt. Returns the reply, and the packed events and the changes that it is to."""
         owner, write, marker = progress.owner, progress.write, progress.marker
         packed, stored, changes = self._encode(progress)
-
-        def send(fence: str) -> Awaitable[Outcome]:
-            call = Append(
-                write_id=write.id,
-                changes=changes,
-                member=owner.member,
-                fence=fence,
-                epoch=marker.epoch,
-                last=marker.last,
-                events=stored,
-                known=progress.known,
-            )
-            return self._backend.cross_slot.write(call, owner, write.deadline)
-
-        outcome = await self._turns.fenced(owner, send)
-        return outcome, packed, changes
+        call = Append(
+            write_id=write.id,
+            changes=changes,
+            member=owner.member,
+            fence=fence.text,
+            epoch=marker.epoch,
+            last=marker.last,
+            events=stored,
+            known=progress.known,
+        )
+        return await self._backend.cross_slot.write(call, owner, write.deadline), packed, changes
 
     def _note_stored(
         self, progress: _Progress, outcome: Outcome, packed: list[bytes], changes: list[Change]

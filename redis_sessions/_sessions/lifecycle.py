@@ -1,7 +1,6 @@
 """Creates and deletes sessions, and sets how long they live."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,7 +19,7 @@ from .._store import attachments, origins
 from .._store.executor import failing_as
 from .._store.keys import Owner
 from .._store.types import Change, Outcome, Write
-from .._turns.turns import Turns
+from .._turns.fence import Fence
 from .cache import EventCache
 from .calls import Create, DeleteSession, DeleteUser, SetTtl
 from .snapshot import Snapshot, build_session
@@ -29,13 +28,10 @@ from .snapshot import Snapshot, build_session
 class Lifecycle:
     """The beginning and the end of sessions."""
 
-    def __init__(
-        self, backend: Backend, state: State, turns: Turns, cache: EventCache, archive: Archive
-    ) -> None:
+    def __init__(self, backend: Backend, state: State, cache: EventCache, archive: Archive) -> None:
         self._backend = backend
         self._archive = archive
         self._state = state
-        self._turns = turns
         self._cache = cache
 
     async def create(self, owner: Owner, state: Mapping[str, Any] | None) -> Session:
@@ -52,12 +48,15 @@ class Lifecycle:
                 # Read first, as the script cannot see whether this replica can decrypt it.
                 app_records = await self._state.app_records(owner, [], write.deadline)
                 self._state.records.decode(owner, app_records)
-            send = functools.partial(self._send_create, owner, write, changes, repr(cause.time))
-            outcome = await self._turns.fenced(owner, send)
-            if outcome.status != "conflict":
+            fence = Fence(self._backend, owner)
+            outcome = await self._send_create(owner, write, changes, repr(cause.time), fence.text)
+            if outcome.status == "turn_lost":
+                fence.raise_if_current()
+            elif outcome.status == "conflict":
+                for key in outcome.details[0][::2]:
+                    del values[key.decode()]
+            else:
                 break
-            for key in outcome.details[0][::2]:
-                del values[key.decode()]
         if outcome.status == "exists":
             raise AlreadyExistsError(f"Session with id {owner.session} already exists.")
 
@@ -85,8 +84,12 @@ class Lifecycle:
             raise not_found(owner.session)
 
     async def delete(self, owner: Owner) -> None:
-        delete = functools.partial(self._delete, owner, keep_feed=False)
-        await self._erase_rows(owner, await self._turns.fenced(owner, delete))
+        while True:
+            fence = Fence(self._backend, owner)
+            outcome = await self._delete(owner, fence.text, keep_feed=False)
+            if outcome.status != "turn_lost":
+                return await self._erase_rows(owner, outcome)
+            fence.raise_if_current()
 
     async def delete_user(self, user: Owner, after_each: Callable[[], None] = lambda: None) -> None:
         executor, has_deleted = self._backend.executor, False

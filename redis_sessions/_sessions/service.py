@@ -23,8 +23,7 @@ from .._common.options import milliseconds, seconds, wait_seconds
 from .._common.telemetry import traced
 from .._state.operations import State
 from .._store import origins
-from .._turns.lease import Lease
-from .._turns.turns import Turns
+from .._turns import ticket
 from .append import Appender
 from .cache import EventCache
 from .compacted.config import SkipCompacted
@@ -57,13 +56,13 @@ class RedisSessionService(BaseSessionService):
     ) -> None:
         self._backend = backend = Backend(uri, client, options)
         self._span_attributes = backend.client.endpoint.span_attributes()
-        self._state, self._turns = State(backend), Turns()
+        self._state = State(backend)
         self._cache = cache = EventCache(backend.options.cache_bytes)
         self._archive = Archive(backend)
         self._reader = SessionReader(backend, self._state, cache, self._archive)
         self._compacted = CompactedReader(backend, self._reader)
-        self._lifecycle = Lifecycle(backend, self._state, self._turns, cache, self._archive)
-        self._appender = Appender(backend, self._state, self._turns, self._reader, cache)
+        self._lifecycle = Lifecycle(backend, self._state, cache, self._archive)
+        self._appender = Appender(backend, self._state, self._reader, cache)
         self._listing = Listing(backend, self._state)
 
     def __repr__(self) -> str:
@@ -218,8 +217,9 @@ class RedisSessionService(BaseSessionService):
             TurnLostError: This process stalled for `lease` seconds, and another took over.
         """
         owner = self._backend.session(app_name, user_id, session_id)
-        claim = Lease(self._backend.executor, owner, seconds("lease", lease))
-        return self._turns.hold(claim, wait_seconds("wait", wait))
+        return ticket.turn(
+            self._backend, owner, wait=wait_seconds("wait", wait), lease=seconds("lease", lease)
+        )
 
     def subscribe(
         self,
@@ -299,16 +299,3 @@ class RedisSessionService(BaseSessionService):
         archiver = Archiver(self._archive, grace=wait_seconds("grace", grace))
         await archiver.archive_idle(app, seconds)
         return archiver.tally.sessions
-
-
-def backend_of(service: RedisSessionService) -> Backend:
-    """For the features that build on a session service. It is not part of the public API."""
-    return service._backend
-
-
-def archive_of(service: RedisSessionService) -> Archive:
-    return service._archive
-
-
-def turns_of(service: RedisSessionService) -> Turns:
-    return service._turns

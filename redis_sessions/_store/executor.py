@@ -16,7 +16,6 @@ from .._common.errors import (
     FormatVersionError,
     StoreUnavailableError,
     missing_key,
-    turn_lost,
 )
 from .._common.options import Options, milliseconds
 from .._redis.client import Client
@@ -184,8 +183,6 @@ class Executor:
                     "since the work on it began. Nothing was written. If this task serves other "
                     "sessions too, create it with context=contextvars.Context()."
                 )
-            case "turn_lost", _:
-                raise turn_lost(owner)
             case "wrong_key", [key_id]:
                 raise missing_key(key_id.decode(), has_keys=self._has_keys)
             case "wrong_type", [key]:

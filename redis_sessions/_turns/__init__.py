@@ -1,1 +1,1 @@
-"""Turns: a lease on a session, and the fence that keeps out a holder who lost it."""
+"""Tickets in a session's one queue, and the fence that keeps out a holder who lost the turn."""

@@ -21,8 +21,8 @@ from support.serving import (
 )
 
 from redis_sessions import RedisSessionService
-from redis_sessions._http import streaming
-from redis_sessions._http.adk_server import CAN_REWIND
+from redis_sessions._adk import can_rewind
+from redis_sessions._http import sse
 from redis_sessions._runs.model import MAX_QUEUED
 from redis_sessions.server import create_app
 
@@ -82,7 +82,7 @@ async def test_resuming_from_any_id_gives_the_rest_once_and_then_204(service):
 
 
 async def test_live_gives_every_later_run_and_keeps_alive(service, monkeypatch):
-    monkeypatch.setattr(streaming, "_KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(sse, "_KEEP_ALIVE_SECONDS", 0.01)
 
     async def frames(stream):
         async for block in stream:
@@ -168,7 +168,7 @@ async def test_lost_frames_are_410_or_a_last_error_frame(extremes, service, tmp_
         assert json.loads(last["data"])["status"] == 404
 
 
-@pytest.mark.skipif(not CAN_REWIND, reason="this ADK has no rewind route")
+@pytest.mark.skipif(not can_rewind(), reason="this ADK has no rewind route")
 @pytest.mark.parametrize("on_busy", ["reject", "interrupt"])
 async def test_a_rewind_follows_on_busy(service, tmp_path, on_busy):
     async with served(service, on_busy=on_busy) as client:

@@ -24,8 +24,8 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
 from redis_sessions import RedisSessionService, TurnTimeoutError
-from redis_sessions._http import changes
-from redis_sessions._http.turns import APPENDING_ROUTES
+from redis_sessions._http import user_routes
+from redis_sessions._http.session_routes import AppendingRoutes
 from redis_sessions.server import create_app
 
 ADA = {"app_name": "gated", "user_id": "ada"}
@@ -79,7 +79,7 @@ def test_no_route_of_adks_appends_without_a_turn():
     appends = re.compile(r"\.(append_event|run_async|run_live|rewind_async)\(")
     theirs = [route for route in app.routes if hasattr(route, "endpoint")]
     appending = {r.path for r in theirs if appends.search(inspect.getsource(r.endpoint))}
-    assert appending == {route.path for route in APPENDING_ROUTES}
+    assert appending == {path for _, path in AppendingRoutes(replica=None).wrappers}
 
 
 async def test_the_turn_lasts_to_the_end_of_a_streamed_reply(service, tmp_path):
@@ -177,7 +177,7 @@ async def test_a_gap_is_an_event_and_a_bad_cursor_is_400(extremes):
 
 
 async def test_a_quiet_stream_gets_heartbeats_and_loses_nothing_to_them(service, monkeypatch):
-    monkeypatch.setattr(changes, "_HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(user_routes, "_CURSOR_SECONDS", 0.01)
     async with served(service) as client, event_stream(client) as stream:
         assert [set(block) for block in await take(stream, 3)][1:] == [{"id"}, {"id"}]
         await service.update_state(**GATED, delta={"k": 1})

@@ -22,8 +22,8 @@ from redis_sessions import (
     RedisSessionsError,
     RedisSessionService,
 )
-from redis_sessions._http import answering
-from redis_sessions._http.adk_server import CAN_REWIND, api_server_of
+from redis_sessions._adk import api_server_of, can_rewind
+from redis_sessions._http import middleware
 from redis_sessions.server import create_app
 
 ADA = {"app_name": "cafe", "user_id": "ada"}
@@ -90,7 +90,7 @@ async def test_two_replicas_share_files_and_memories_until_the_user_is_erased(ex
         assert await recalled(service, "puppy") == []
 
 
-@pytest.mark.skipif(not CAN_REWIND, reason="this ADK has no rewind route")
+@pytest.mark.skipif(not can_rewind(), reason="this ADK has no rewind route")
 async def test_a_rewind_on_another_replica_restores_a_file(simple):
     async with (
         cafe(simple.service()) as a,
@@ -107,7 +107,7 @@ async def test_a_rewind_on_another_replica_restores_a_file(simple):
 
 @pytest.mark.parametrize("has_own_url", [False, True])
 async def test_the_largest_artifact_fits_in_a_body(simple, monkeypatch, has_own_url):
-    monkeypatch.setattr(answering, "_LEAST_BODY_LIMIT", 0)
+    monkeypatch.setattr(middleware, "_LEAST_BODY_LIMIT", 0)
     largest = 2**16
     if has_own_url:
         redis_sessions.register(max_artifact_bytes=largest)

@@ -7,7 +7,7 @@ from google.genai import types
 from support.serving import served
 
 from redis_sessions import RedisSessionService, SkipCompacted
-from redis_sessions._http.adk_server import CAN_REWIND, api_server_of
+from redis_sessions._adk import api_server_of, can_rewind
 from redis_sessions.server import create_app
 
 AGENT = """
@@ -78,7 +78,7 @@ async def test_turns_skip_but_memory_a_get_and_a_rewind_do_not(server, agents):
         service.reads.clear()
         stored = (await client.get(S1)).json()["events"]
         assert "zebra" in str(stored[0])
-        if CAN_REWIND:
+        if can_rewind():
             target = {"rewindBeforeInvocationId": stored[0]["invocationId"]}
             (await client.post(f"{S1}/rewind", json=target)).raise_for_status()
         assert not any(isinstance(each, SkipCompacted) for each in service.reads)

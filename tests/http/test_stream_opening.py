@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from redis_sessions._http.streaming import Stream
+from redis_sessions._http.sse import Stream
 
 
 async def test_a_stream_that_counts_as_open_has_sent_its_headers():

@@ -21,6 +21,9 @@ class Clock(selectors.DefaultSelector):
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch("time.monotonic", lambda: self.now))
             stack.enter_context(mock.patch("random.uniform", lambda a, b: (a + b) / 2))  # jitter
+            # The scheduler could not step a thread.
+            renewal_loop = "redis_sessions._turns.renewal.event_loop"
+            stack.enter_context(mock.patch(renewal_loop, asyncio.get_running_loop))
             runner = asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(self))
             return stack.enter_context(runner).run(coroutine)
 

@@ -22,7 +22,8 @@ from redis_sessions._backend import Backend
 from redis_sessions._cli import watching
 from redis_sessions._codec.values import pack
 from redis_sessions._common.limits import MAX_NESTING
-from redis_sessions._http import changes as changes_route
+from redis_sessions._http import sse
+from redis_sessions._http.bodies import in_camel_case
 from redis_sessions._store import scan
 from redis_sessions._transfer.from_store import OwnStore
 
@@ -165,7 +166,7 @@ def test_whatever_append_accepts_is_restored_and_printed(ids, events):
 
         for change in heard:
             watching._print(change)
-            assert json.loads(changes_route._block(change).split("data: ")[1], parse_int=len)
+            assert json.loads(sse.block(in_camel_case(change)).split(b"data: ")[1], parse_int=len)
         place = "--", app, user, session.id
         assert "Session state" in (await cli(url, "show", *place)).stdout
         assert json.loads((await cli(url, "show", "--json", *place)).stdout)["id"] == session.id

@@ -7,7 +7,7 @@ local ending = {}
 
 function ending.finish(run, status, sealed_error)
   run.status, run.ended = status, call.now
-  turn.leave(run.keeper)
+  if run.ticket then turn.leave(run.ticket) end
   ledger.put(run, 'request', nil)
   ledger.put(run, 'error', sealed_error ~= '' and sealed_error or nil)
   if run.started then
@@ -18,7 +18,7 @@ function ending.finish(run, status, sealed_error)
   ledger.store(run)
 end
 
--- A run under way is only asked to stop: its keeper must first close its open tool calls.
+-- A run under way is only asked to stop: its replica must first close its open tool calls.
 function ending.cancel(run)
   if run.started then
     run.is_cancelled = true

@@ -1,8 +1,8 @@
--- The one stream of all a session's frames. An entry's id is "<number>-<keeper's token>". Numbers
+-- The one stream of all a session's frames. An entry's id is "<number>-<ticket's token>". Numbers
 -- are consecutive, which is how a follower proves that it missed nothing.
 local ledger = require 'runs/lib/ledger'
 
-local where = args.where
+local run_keys = args.run_keys
 local frames = {}
 
 local MOST_BYTES, FEWEST_KEPT = 16 * 1048576, 16
@@ -11,17 +11,18 @@ local MOST_BYTES, FEWEST_KEPT = 16 * 1048576, 16
 function frames.add(run, kind, body, sealed_error)
   local header = ledger.header
   header.frame = header.frame + 1
-  redis.call('XADD', where.frames, call.digits(header.frame) .. '-' .. run.holder, 'kind', kind,
+  redis.call('XADD', run_keys.frames, call.digits(header.frame) .. '-' .. run.holder, 'kind', kind,
     'run', run.id, 'offset', call.digits(header.bytes), 'body', body, 'error', sealed_error or '')
   header.bytes = header.bytes + #body
 end
 
 function frames.trim_to_size()
   while ledger.header.bytes > MOST_BYTES do
-    local length = redis.call('XLEN', where.frames)
-    local first = length > FEWEST_KEPT and redis.call('XRANGE', where.frames, '-', '+', 'COUNT', 1)
+    local length = redis.call('XLEN', run_keys.frames)
+    local first = length > FEWEST_KEPT
+      and redis.call('XRANGE', run_keys.frames, '-', '+', 'COUNT', 1)
     if not first or ledger.header.bytes - tonumber(first[1][2][6]) <= MOST_BYTES then return end
-    redis.call('XTRIM', where.frames, 'MAXLEN', length - 1)
+    redis.call('XTRIM', run_keys.frames, 'MAXLEN', length - 1)
   end
 end
 
@@ -36,7 +37,7 @@ function frames.trim_to_age()
     local run = ledger.by_number(header.oldest_framed)
     if run and not frames.have_expired(run) then return end
     if run and run.last then
-      redis.call('XTRIM', where.frames, 'MINID', call.digits(run.last + 1))
+      redis.call('XTRIM', run_keys.frames, 'MINID', call.digits(run.last + 1))
     end
     header.oldest_framed = header.oldest_framed + 1
   end

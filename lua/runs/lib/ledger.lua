@@ -1,23 +1,24 @@
 -- The hash that records a session's runs. docs/stored-format.md lists its fields.
 --
--- Runs are numbered in order of acceptance. An unfinished one has a keeper: the token of the
--- process that answers for it, until `kept_until`. That token is also its claim to the turn.
+-- Runs are numbered in order of acceptance. An unfinished one has a place in the session's queue,
+-- and a ticket there while a replica answers for it. Without a live ticket it is an orphan.
+local turn = require 'lib/turn'
 
-local where = args.where
+local run_keys = args.run_keys
 local ledger = {}
 
 local SWEEP_PER_WRITE = 16
 
 local epoch = redis.call('HGET', keys.head, 'epoch')
 local birth = epoch and string.match(epoch, '^%d+')
-local stored = redis.call('HGET', where.runs, 'header')
+local stored = redis.call('HGET', run_keys.runs, 'header')
 local header = stored and cjson.decode(stored)
 -- An expiry leaves the runs of an earlier session with this id.
 ledger.has_session, ledger.header = birth, header and header.birth == birth and header or nil
 
 function ledger.begin()
   if not ledger.header then
-    redis.call('UNLINK', where.runs, where.frames)
+    redis.call('UNLINK', run_keys.runs, run_keys.frames)
     -- Frames are numbered from the time, so that an old cursor does not fit a new ledger.
     ledger.header = {
       birth = birth, oldest = 1, count = 0, queue = '',
@@ -32,21 +33,24 @@ function ledger.reply(run)
 end
 
 function ledger.get(run, part)
-  return redis.call('HGET', where.runs, string.format('%d:%s', run.number, part))
+  return redis.call('HGET', run_keys.runs, string.format('%d:%s', run.number, part))
 end
 
 function ledger.put(run, part, value)
   local field = string.format('%d:%s', run.number, part)
   if value then
-    redis.call('HSET', where.runs, field, value)
+    redis.call('HSET', run_keys.runs, field, value)
   else
-    redis.call('HDEL', where.runs, field)
+    redis.call('HDEL', run_keys.runs, field)
   end
 end
 
 local function read(number)
   local record = ledger.get({ number = number }, 'record')
-  return record and cjson.decode(record) or nil
+  local run = record and cjson.decode(record) or nil
+  -- Format 1 stored no places. Its runs go ahead of all others, in their order.
+  if run then run.place = run.place or number end
+  return run
 end
 
 function ledger.by_number(number)
@@ -57,14 +61,14 @@ end
 
 -- `name` is 'id:' and a run's id, or 'key:' and the digest of an idempotency key.
 function ledger.find(name)
-  local number = redis.call('HGET', where.runs, name)
+  local number = redis.call('HGET', run_keys.runs, name)
   return number and ledger.by_number(tonumber(number)) or nil
 end
 
--- The run, if this token is still its keeper.
-function ledger.kept(id, token)
+-- The run, if this token is still its ticket.
+function ledger.with_ticket(id, token)
   local run = ledger.find('id:' .. id)
-  return run and not run.ended and run.keeper == token and run or nil
+  return run and not run.ended and run.ticket == token and run or nil
 end
 
 function ledger.unfinished()
@@ -75,10 +79,15 @@ function ledger.unfinished()
   return runs
 end
 
--- 1 if some run's keeper is gone, so that whoever reads this should adopt it.
-function ledger.has_orphan()
+function ledger.last_place()
+  local runs = ledger.unfinished()
+  return runs[1] and runs[#runs].place
+end
+
+-- 1 if there is an orphan, or one ahead of a given place. Whoever hears of it should adopt it.
+function ledger.has_orphan(ahead_of)
   for _, run in ipairs(ledger.unfinished()) do
-    if run.kept_until <= call.now then return 1 end
+    if run.place < (ahead_of or math.huge) and not turn.is_live(run.ticket) then return 1 end
   end
   return 0
 end
@@ -89,8 +98,8 @@ end
 
 function ledger.free_key(run)
   local field = 'key:' .. run.key
-  if run.key ~= '' and tonumber(redis.call('HGET', where.runs, field) or 0) == run.number then
-    redis.call('HDEL', where.runs, field)
+  if run.key ~= '' and tonumber(redis.call('HGET', run_keys.runs, field) or 0) == run.number then
+    redis.call('HDEL', run_keys.runs, field)
   end
 end
 
@@ -102,22 +111,22 @@ local function sweep()
     ledger.free_key(run)
     ledger.put(run, 'record', nil)
     ledger.put(run, 'error', nil)
-    redis.call('HDEL', where.runs, 'id:' .. run.id)
+    redis.call('HDEL', run_keys.runs, 'id:' .. run.id)
     current.oldest = current.oldest + 1
   end
 end
 
 function ledger.store_header()
-  redis.call('HSET', where.runs, 'header', cjson.encode(ledger.header))
+  redis.call('HSET', run_keys.runs, 'header', cjson.encode(ledger.header))
 end
 
--- Ends every write that changes a run's status or keeper. It restarts the lifetimes, and tells the
+-- Ends every write that changes a run's status or ticket. It restarts the lifetimes, and tells the
 -- partition's schedule when this session next needs a look.
 function ledger.save()
   local due, queue = nil, {}
   for _, run in ipairs(ledger.unfinished()) do
     if not run.ended then
-      due = math.min(due or run.kept_until, run.kept_until)
+      due = math.min(due or math.huge, turn.lease_end(run.ticket))
       queue[#queue + 1] = call.digits(run.number)
     end
   end
@@ -125,20 +134,15 @@ function ledger.save()
   sweep()
   ledger.store_header()
   local expires = math.max(due or 0, call.now) + ledger.header.run_ttl
-  redis.call('PEXPIREAT', where.runs, call.digits(expires))
+  redis.call('PEXPIREAT', run_keys.runs, call.digits(expires))
   local frames_expire = due and expires or math.min(expires, call.now + ledger.header.stream_ttl)
-  redis.call('PEXPIREAT', where.frames, call.digits(frames_expire))
-  require('lib/attachments').note(where.attached, where.member, expires)
+  redis.call('PEXPIREAT', run_keys.frames, call.digits(frames_expire))
+  require('lib/attachments').note(run_keys.user_index, run_keys.member, expires)
   if due then
-    redis.call('ZADD', where.schedule, call.digits(due), where.member)
+    redis.call('ZADD', run_keys.schedule, call.digits(due), run_keys.member)
   else
-    redis.call('ZREM', where.schedule, where.member)
+    redis.call('ZREM', run_keys.schedule, run_keys.member)
   end
-end
-
--- Only a cue to read again: 'frames', or 'status' for anything else. It may fail, as in lib/feed.
-function ledger.wake(what)
-  redis.pcall('PUBLISH', where.channel, what)
 end
 
 return ledger

@@ -55,3 +55,10 @@ class PartialSession(Session):
 async def all_events(session: Session) -> list[Event]:
     """The session's events, with any that its read skipped."""
     return await session.all_events() if isinstance(session, PartialSession) else session.events
+
+
+async def whole_session(session: Session) -> Session:
+    """For a memory service that is not ours, and so would not ask for the skipped events."""
+    if isinstance(session, PartialSession):
+        return Session.model_validate(dict(session, events=await session.all_events()))
+    return session

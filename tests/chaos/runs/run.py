@@ -14,9 +14,7 @@ from chaos.runs.checker import Evidence, StoredSession
 from chaos.runs.customers import APP, Customers, Order
 from chaos.runs.fleet import LEASE, ROUND, Fleet
 from redis_sessions import RedisSessionService
-from redis_sessions._runs.ledger import Ledger
-from redis_sessions._runs.model import Settings
-from redis_sessions._sessions.service import backend_of
+from redis_sessions._runs.store import RunStore
 
 AT_ONCE = 12
 
@@ -44,7 +42,7 @@ async def _run(url, fleet, orders, kinds, seed):
         unfinished[order.ids] -= 1
         # Frames are read back once their session is done, as a slow run can outlast stream_ttl.
         if not unfinished[order.ids]:
-            marks[order.ids] = await _read_marks(_ledger(service, *order.ids))
+            marks[order.ids] = await _read_marks(_run_store(service, *order.ids))
             for each in (each for each in sessions[order.ids] if not each.trouble):
                 await customers.follow(again := Order(each.number, each.run_ids), hops=False)
                 frames[each.run_ids[0]] = again.frames
@@ -82,15 +80,15 @@ async def _place_under_faults(place_one, orders, faults):
 
 async def _read(service, user, session_id):
     session = await service.get_session(app_name=APP, user_id=user, session_id=session_id)
-    newest = await _ledger(service, user, session_id).newest(100, None)
+    newest = await _run_store(service, user, session_id).newest(100, None)
     return session.events, [run for _, run in reversed(newest)]
 
 
-async def _read_marks(ledger):
-    frames = (await ledger.read_frames(None, 0, "")).frames
+async def _read_marks(store):
+    frames = (await store.read_frames(None, 0, "")).frames
     return [(each.run_id, each.kind) for each in frames if each.kind in ("start", "end")]
 
 
-def _ledger(service, user, session_id):
-    backend = backend_of(service)
-    return Ledger(backend, backend.session(APP, user, session_id), Settings())
+def _run_store(service, user, session_id):
+    backend = service._backend
+    return RunStore(backend, backend.session(APP, user, session_id))

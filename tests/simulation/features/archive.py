@@ -8,7 +8,6 @@ from support.helpers import NO_EVENTS
 from redis_sessions._archive.idle import Archiver
 from redis_sessions._archive.table import StoredCopy
 from redis_sessions._sessions.documents import DocumentReader
-from redis_sessions._sessions.service import backend_of
 from simulation.calls import require
 from simulation.features.feature import Feature
 from simulation.model import APP
@@ -64,7 +63,7 @@ class Archive(Feature):
         self._table, self._service = Table(), world.new_service()
         for service in (self._service, *(replica.service for replica in world.replicas)):
             service._archive._table = self._table
-        self._backend = backend_of(self._service)
+        self._backend = self._service._backend
         self._reader = DocumentReader(self._backend, self._service._state, self._service._archive)
 
     @staticmethod

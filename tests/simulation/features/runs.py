@@ -1,9 +1,10 @@
-"""Drives the run scripts as keepers and followers would, and as ones that have fallen behind.
+"""Drives the run scripts as replicas and followers would, and as ones that have fallen behind.
 
-The real Keeper renews from a thread, which the scheduler cannot step, so this calls the Ledger.
+It calls the ticket and the store directly, so that it can make any call at any moment.
 Each request moves the model, which says what the reply must be and what must then be stored.
 """
 
+import asyncio
 from dataclasses import dataclass, field
 
 from google.adk.errors.session_not_found_error import SessionNotFoundError
@@ -17,10 +18,10 @@ from redis_sessions import (
     SessionBusyError,
 )
 from redis_sessions._runs.calls import NewFrame
-from redis_sessions._runs.ledger import Claim, Keeping, Ledger, RunLostError
-from redis_sessions._runs.model import Settings
+from redis_sessions._runs.model import Ending, Settings
 from redis_sessions._runs.request import RunRequest
-from redis_sessions._sessions.service import backend_of
+from redis_sessions._runs.store import RunStore
+from redis_sessions._runs.ticket import RunLostError, RunTicket
 from redis_sessions._store.types import new_write_id
 from simulation.calls import require
 from simulation.features.erasure import Erasure
@@ -50,10 +51,6 @@ class Keeper:
     pending: list = field(default_factory=list)
     is_writing: bool = False
 
-    @property
-    def keeping(self):
-        return Keeping(self.run_id, self.token)
-
 
 @dataclass(eq=False)
 class Follower:
@@ -61,6 +58,14 @@ class Follower:
     run: ModelRun
     position: tuple = (None, "")
     seen: int = 0
+
+
+@dataclass
+class Script:
+    name: str
+    step: object
+    status: str | None = None
+    """Of its last reply."""
 
 
 class Runs(Feature):
@@ -103,17 +108,19 @@ class Runs(Feature):
             if on_busy == "reject" and status == "busy" and self._turns.may_be_held(call):
                 return "busy"
             for run in model.unfinished() if on_busy == "interrupt" else ():
-                run.cancel(now)
+                self._cancel(run, now)
             until = now + self._lease_ms
             model.runs.append(ModelRun(keeper.run_id, key, body, not is_tied, keeper, until))
             self._keepers.append(keeper)
+            keeper.turn = self._turns.expect(call, self._settings.lease)
             self._note_stored(call, keeper.run_id, *[body] * (not key))
             self._land(call, model)
             return "ok"
 
         request = RunRequest(new_message=types.UserContent(body)).encode(2**20)
-        accepting = self._ledger(call).accept(
-            keeper.keeping, request, on_busy=on_busy, idempotency_key=key, is_tied=is_tied
+        moves = "once begun" if is_tied else "always"
+        accepting = self._ticket(call, keeper).accept(
+            request, on_busy=on_busy, key=key, moves=moves
         )
         details = f"{keeper.run_id} {on_busy} key={key} {body}"
         run = await self._make(call, "accept_run", details, accepting, step, may_be_overtaken=True)
@@ -138,30 +145,31 @@ class Runs(Feature):
         await self.random.choice(moves)(call, keeper)
 
     async def _claim(self, call, keeper):
-        keeper.turn = keeper.turn or self._turns.expect(call, self._settings.lease)
-
         def step(model, now, status):
             if not (run := model.find(now, keeper=keeper)):
                 return "lost"
-            if run is not model.unfinished()[0]:
-                return "behind_run"
             if keeper.turn.entered is None:
-                if status == "behind_turn" and self._turns.may_be_held(call, keeper.turn):
-                    return status
+                run.kept_until, (first, *later) = now + self._lease_ms, model.unfinished()
+                ours = [each.keeper.turn for each in (first, *later) if each.keeper]
+                if run is not first or (
+                    status == "waiting" and self._turns.may_be_held(call, apart_from=ours)
+                ):
+                    return "waiting"
                 self._turns.grant(keeper.turn)
-                run.status, run.kept_until = "running", now + self._lease_ms
+                run.status = "running"
                 run.frames = run.frames or [("start", None)]
                 self._land(call, model)
             return "ok"
 
-        claiming = self._ledger(call).claim(keeper.keeping)
-        claim = await self._make(
-            call, "claim_run", keeper.run_id, claiming, step, may_be_overtaken=True
+        ticket = self._ticket(call, keeper)
+        outcome = await self._make(
+            call, "claim_run", keeper.run_id, ticket.ask(), step, may_be_overtaken=True
         )
-        if isinstance(claim, Claim) and keeper.written is None:
+        if outcome.status == "ok" and keeper.written is None:
+            claim = ticket.claim_in(outcome)
             run = self._model(call.ids).find(self._now, keeper=keeper)
-            message = self._ledger(call).request_in(claim).new_message.parts[0].text
-            require((message, claim.is_cancelled) == (run.body, run.is_cancelled), f"{call} is off")
+            found = ticket.request_in(claim).new_message.parts[0].text, ticket.cancelled.done()
+            require(found == (run.body, run.is_cancelled), f"{call} is off")
             keeper.written = claim.frames_written
             keeper.pending = [] if claim.is_new else [("restart", None)]
 
@@ -170,17 +178,20 @@ class Runs(Feature):
             if not (run := model.find(now, keeper=keeper)) or self._has_lost_turn(keeper, status):
                 return "lost"
             run.kept_until = now + self._lease_ms
-            if keeper.turn and keeper.turn.entered is not None:
+            if keeper.turn.entered is not None:
                 keeper.turn.entered = self.world.clock.now
             model.restart_lifetime(now)
             return "ok"
 
-        renewing = self._ledger(call).renew(keeper.keeping)
-        self._check_told(call, keeper, await self._make(call, "renew_run", "", renewing, step))
+        ticket = self._ticket(call, keeper)
+        await self._make(call, "renew_run", "", ticket.renew(), step)
+        await asyncio.sleep(0)  # a renewal reports to the ticket's event loop
+        if self._steps[call].status == "ok":
+            self._check_told(call, keeper, ticket)
 
     async def _add_frames(self, call, keeper):
         """With those of any call that failed, as FrameWriter does."""
-        ledger = self._ledger(call)
+        ticket = self._ticket(call, keeper)
         keeper.pending += [("event", self.world.unique()) for _ in range(self.random.randint(1, 2))]
         batch, written = [*keeper.pending], keeper.written
 
@@ -196,21 +207,21 @@ class Runs(Feature):
             return "ok"
 
         frames = [
-            ledger.frame_of(Event(author="clerk", content=types.ModelContent(text), partial=True))
+            ticket.store.frame_of(
+                Event(author="clerk", content=types.ModelContent(text), partial=True)
+            )
             if text
             else NewFrame(kind, b"", "")
             for kind, text in batch
         ]
         keeper.is_writing = True
         try:
-            adding = ledger.add_frames(keeper.keeping, written, frames, None)
-            is_told = await self._make(
-                call, "add_frames", batch, adding, step, may_be_overtaken=True
-            )
+            adding = ticket.add_frames(written, frames, None)
+            await self._make(call, "add_frames", batch, adding, step, may_be_overtaken=True)
         finally:
             keeper.is_writing = False
         keeper.written, keeper.pending = written + len(batch), []
-        self._check_told(call, keeper, is_told)
+        self._check_told(call, keeper, ticket)
 
     async def _end(self, call, keeper):
         final = self.random.choice(["succeeded", "failed", "cancelled", "interrupted"])
@@ -224,20 +235,19 @@ class Runs(Feature):
                 self._land(call, model)
             return "ok" if call.landings else "lost"
 
-        ending = self._ledger(call).end(keeper.keeping, final, error, None)
+        ending = self._ticket(call, keeper).end(Ending(final, error), None)
         await self._make(call, "end_run", f"{keeper.run_id} {final}", ending, step)
 
     async def _hand_over(self, call, keeper):
         def step(model, now, status):
-            if keeper.turn:
-                keeper.turn.is_inside = False
+            keeper.turn.is_inside, keeper.turn.queued_until = False, 0
             if not (run := model.find(now, keeper=keeper)):
                 return "lost"
             run.keeper, run.kept_until = None, 0
             self._land(call, model)
             return "ok"
 
-        handing = self._ledger(call).hand_over(keeper.keeping)
+        handing = self._ticket(call, keeper).hand_over()
         await self._make(call, "hand_over_run", keeper.run_id, handing, step)
 
     async def adopt(self, call):
@@ -252,12 +262,13 @@ class Runs(Feature):
                 return "none"
             if run.frames or run.can_start_elsewhere:
                 run.keeper, run.kept_until = keeper, now + self._lease_ms
+                keeper.turn = self._turns.expect(call, self._settings.lease)
             else:
                 run.end("interrupted", now)
             self._land(call, model)
             return "ok"
 
-        run = await self._make(call, "adopt_run", "", self._ledger(call).adopt(keeper.token), step)
+        run = await self._make(call, "adopt_run", "", self._ticket(call, keeper).adopt(), step)
         if run and run.ended_at is None:
             keeper.run_id = run.id
             self._keepers.append(keeper)
@@ -272,12 +283,12 @@ class Runs(Feature):
             if not (run := model.find(now, id=keeper.run_id)):
                 return "missing"
             if not run.ended and not (withdraws and run.frames):
-                run.cancel(now)
+                self._cancel(run, now)
                 run.key = None if withdraws else run.key
                 model.restart_lifetime(now)
             return "ok"
 
-        cancelling = self._ledger(call).cancel(keeper.run_id, withdraws=withdraws)
+        cancelling = self._store(call).cancel(keeper.run_id, withdraws=withdraws)
         await self._make(call, "cancel_run", f"{keeper.run_id} {withdraws=}", cancelling, step)
 
     async def follow(self, call):
@@ -289,28 +300,29 @@ class Runs(Feature):
             self._followers.append(Follower(*self.random.choice(begun[-3:])))
         follower = self.random.choice(self._followers[-4:])
         (call.user, call.session_id), run, seen = follower.ids, follower.run, follower.seen
-        ledger = self._ledger(call)
+        store = self._store(call)
         call.announce("read_frames", f"{run.id} after {seen}")
         refusals = {
             RunNotFoundError: lambda: not self._model(call.ids).find(self._now, id=run.id),
             FramesGoneError: lambda: self._are_frames_gone(run),
         }
-        reading = await call.make(ledger.read_frames(run.id, *follower.position), refusals)
-        found = _told(ledger, reading.frames)
+        reading = await call.make(store.read_frames(run.id, *follower.position), refusals)
+        found = _told(store, reading.frames)
         require(found == run.frames[seen:], f"{call} read {found}, not {run.frames[seen:]}")
         self.world.tally["runs: frames followed"] += len(found)
         for frame in reading.frames[-1:]:
             follower.position, follower.seen = (frame.number, frame.token), len(run.frames)
 
     async def executed(self, request, replies):
-        name, step = self._steps.get(request.call, (None, None))
-        if name != request.name:
+        script = self._steps.get(request.call)
+        if not script or script.name != request.name:
             return
         call, reply = request.call, replies[0]
         if isinstance(reply, list) and (status := reply[0].decode()) != "no_layout":
-            wanted = step(self._model(call.ids), self._now, status)
+            script.status = status
+            wanted = script.step(self._model(call.ids), self._now, status)
             require(status == wanted, f"{request} replied {status}, not {wanted}")
-            self.world.tally[f"runs: {name} {status}"] += 1
+            self.world.tally[f"runs: {script.name} {status}"] += 1
         await self._compare(call.ids, f"After {request}")
 
     async def audit(self):
@@ -318,17 +330,17 @@ class Runs(Feature):
             await self._compare(ids, "In the end")
 
     async def _compare(self, ids, when):
-        model, ledger = self._model(ids), self._ledger_on(self.world.observer, ids)
+        model, store = self._model(ids), self._store_on(self.world.observer, ids)
         if not model.born:
             return
         runs = model.remembered(self._now)
-        found = [(run.id, run.status, run.attempt) for _, run in await ledger.newest(1000, None)]
+        found = [(run.id, run.status, run.attempt) for _, run in await store.newest(1000, None)]
         wanted = [(run.id, run.status, run.attempt) for run in reversed(runs)]
         require(found == wanted, f"{when}, the runs are {found}, not {wanted}")
         has_orphan = bool(model.orphan(self._now))
-        require(ledger.has_orphan == has_orphan, f"{when}, has_orphan is not {has_orphan}")
+        require(store.has_orphan == has_orphan, f"{when}, has_orphan is not {has_orphan}")
         for run in [run for run in runs if run.frames and not self._are_frames_gone(run)][-2:]:
-            found = _told(ledger, (await ledger.read_frames(run.id, None, "")).frames)
+            found = _told(store, (await store.read_frames(run.id, None, "")).frames)
             require(found == run.frames, f"{when}, {run.id} has {found}, not {run.frames}")
 
     async def _make(self, call, script, details, awaitable, step, may_be_overtaken=False):
@@ -337,21 +349,26 @@ class Runs(Feature):
         See Call for `may_be_overtaken`.
         """
         call.announce(script, details)
-        self._steps[call], call.may_be_overtaken = (script, step), may_be_overtaken
+        self._steps[call], call.may_be_overtaken = Script(script, step), may_be_overtaken
         return await call.make(awaitable, REFUSALS)
+
+    def _cancel(self, run, now):
+        if run.keeper and not run.frames:
+            self._turns.release(run.keeper.turn)
+        run.cancel(now)
 
     def _land(self, call, model):
         model.restart_lifetime(self._now)
         call.land()
 
     def _has_lost_turn(self, keeper, status):
-        if not keeper.turn or keeper.turn.entered is None:
+        if keeper.turn.entered is None:
             return False
         may_be_lost = status == "lost" and self._turns.may_be_lost(keeper.turn)
         return may_be_lost or self._turns.is_taken_over(keeper.turn)
 
-    def _check_told(self, call, keeper, is_told):
-        run = self._model(call.ids).find(self._now, keeper=keeper)
+    def _check_told(self, call, keeper, ticket):
+        run, is_told = self._model(call.ids).find(self._now, keeper=keeper), ticket.cancelled.done()
         require(is_told == run.is_cancelled, f"{call} was told that cancelled is {is_told}")
 
     def _are_frames_gone(self, run):
@@ -367,12 +384,18 @@ class Runs(Feature):
             model = self._models[ids] = ModelLedger(born, self._settings.run_ttl * 1000)
         return model
 
-    def _ledger(self, call):
-        return self._ledger_on(call.service, call.ids)
+    def _ticket(self, call, keeper):
+        """On the call's replica, whichever that is."""
+        ticket = RunTicket(self._store(call), self._settings)
+        ticket.run_id, ticket.token = keeper.run_id, keeper.token
+        return ticket
 
-    def _ledger_on(self, service, ids):
-        backend = backend_of(service)
-        return Ledger(backend, backend.session(APP, *ids), self._settings)
+    def _store(self, call):
+        return self._store_on(call.service, call.ids)
+
+    def _store_on(self, service, ids):
+        backend = service._backend
+        return RunStore(backend, backend.session(APP, *ids))
 
     @property
     def _now(self):
@@ -383,10 +406,10 @@ class Runs(Feature):
         return self.world.features[Turns]
 
 
-def _told(ledger, frames):
+def _told(store, frames):
     def detail(frame):
         if frame.kind == "event":
-            return ledger.event_in(frame).content.parts[0].text
-        return ledger.run_in(frame).status if frame.kind == "end" else None
+            return store.event_in(frame).content.parts[0].text
+        return store.run_from(frame.body, frame.error).status if frame.kind == "end" else None
 
     return [(frame.kind, detail(frame)) for frame in frames]

@@ -23,6 +23,9 @@ class Turn:
     """From then on, it keeps no one else out."""
     left_in_time: bool = False
     is_of_run: bool = False
+    queued_until: float = 0
+    """Until then its run is sure to be in the queue, unless it has had the turn."""
+    behind: list = field(default_factory=list)
 
 
 class Turns(Feature):
@@ -37,6 +40,7 @@ class Turns(Feature):
         call.user, call.session_id = self.world.draw_ids()
         clock, wait = self.world.clock, self.random.choice([0, 0, 0.1, 1])
         self._turns.append(turn := Turn(call, lease=self.random.choice([1, 10])))
+        turn.behind = [each for each in self._rivals(turn, clock.now) if each.queued_until]
         call.announce("turn", f"wait={wait} lease={turn.lease}")
         refusals = {
             TurnTimeoutError: lambda: any(self._rivals(turn, since=call.started)),
@@ -89,8 +93,9 @@ class Turns(Feature):
         return len(turns) > 1 and (is_doubtful or not all(turn.left_in_time for turn in turns[:-1]))
 
     def expect(self, call, lease):
-        """A run's keeper is about to ask for the turn."""
+        """A run has a new ticket in the queue."""
         self._turns.append(turn := Turn(call, lease, is_of_run=True))
+        turn.queued_until = self.world.clock.now + lease - 0.002
         return turn
 
     def grant(self, turn):
@@ -98,18 +103,22 @@ class Turns(Feature):
         self.world.log(f"{call} has the turn")
         for other in self._within_lease(turn):
             require(False, f"{call} got the turn during the lease of {other.call}")
+        for other in turn.behind:
+            is_passed = other.entered is None and self.world.clock.now < other.queued_until
+            require(not is_passed, f"{call} got the turn ahead of the run of {other.call}")
         turn.entered, turn.is_inside = self.world.clock.now, True
         self._entered.append(turn)
 
     def release(self, turn):
-        turn.is_inside, turn.free_by = False, self.world.clock.now
+        turn.is_inside, turn.free_by, turn.queued_until = False, self.world.clock.now, 0
 
     def is_held(self, call):
         return any(self._within_lease(Turn(call, lease=0)))
 
-    def may_be_held(self, call, own=None):
-        """Or waited for, by any but `own`."""
-        return any(self._rivals(own or Turn(call, lease=0), since=self.world.clock.now))
+    def may_be_held(self, call, apart_from=()):
+        """Or waited for."""
+        rivals = self._rivals(Turn(call, lease=0), since=self.world.clock.now)
+        return any(each not in apart_from for each in rivals)
 
     def is_taken_over(self, turn):
         return [each for each in self._entered if each.call.ids == turn.call.ids][-1] is not turn

@@ -1,9 +1,11 @@
-"""Runs, their requests and their events, as JSON."""
+"""Requests and replies as JSON: runs, their events, and pages with a link to the next."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterable
+from typing import Annotated, Any
+from urllib.parse import quote, urlencode, urlsplit
 
-from fastapi import HTTPException
+from fastapi import HTTPException, Query, Request, Response
 from google.adk.agents import BaseAgent, LlmAgent, RunConfig
 from google.adk.agents.run_config import StreamingMode  # type: ignore[attr-defined]
 from google.adk.cli.api_server import ApiServer, RunAgentRequest
@@ -11,12 +13,16 @@ from google.adk.events import Event
 from google.adk.runners import Runner
 from pydantic import ValidationError, create_model
 from pydantic.alias_generators import to_camel
+from pydantic_core import to_json
 
-from .._runs.model import OnBusy, Run
+from .. import _adk
+from .._common.limits import MAX_PAGE
+from .._runs.model import OnBusy
 from .._runs.request import RunRequest
-from . import adk_server
 
 NO_MESSAGE = "A run needs a newMessage with parts, or an invocationId"
+DEFAULT_LIMIT = 50
+Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 
 _IDS = ("app_name", "user_id", "session_id")
 _FIELDS: dict[str, Any] = {
@@ -38,7 +44,7 @@ def request_in(body: RunAgentRequest, server: ApiServer, *, can_stream: bool) ->
         "streaming_mode": StreamingMode.SSE if can_stream and body.streaming else None,
         "custom_metadata": body.custom_metadata or None,
         "service_tier": getattr(body, "service_tier", None) or None,  # not in ADK 2.8
-        "max_llm_calls": adk_server.max_llm_calls(server),
+        "max_llm_calls": _adk.max_llm_calls(server),
     }
     try:
         config = RunConfig(**{name: value for name, value in wanted.items() if value is not None})
@@ -63,8 +69,8 @@ def check_message(request: RunRequest, runner: Runner) -> None:
         raise HTTPException(422, NO_MESSAGE)
 
 
-def run_json(run: Run) -> dict[str, Any]:
-    return {to_camel(name): value for name, value in dataclasses.asdict(run).items()}
+def in_camel_case(record: Any) -> dict[str, Any]:
+    return {to_camel(name): value for name, value in dataclasses.asdict(record).items()}
 
 
 def split_for_stream(event: Event) -> list[Event]:
@@ -73,3 +79,20 @@ def split_for_stream(event: Event) -> list[Event]:
         return [event]
     actions = event.actions.model_copy(update={"artifact_delta": {}})
     return [event.model_copy(update=part) for part in ({"actions": actions}, {"content": None})]
+
+
+def json_reply(content: Any, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_json(content, inf_nan_mode="null"), 200, headers, "application/json")
+
+
+def page_reply(
+    server: ApiServer, request: Request, items: Iterable[Any], limit: int, next_cursor: str | None
+) -> Response:
+    if next_cursor is None:
+        return json_reply(list(items))
+    # No scheme or host: behind a proxy, ours are not the client's.
+    prefix = quote(request.scope.get("root_path", "")) or urlsplit(server.url_prefix or "").path
+    ids = {name: quote(value, safe="") for name, value in request.path_params.items()}
+    path = f"/{prefix.strip('/')}".rstrip("/") + request.scope["route"].path.format(**ids)
+    query = urlencode({"limit": limit, "cursor": next_cursor})
+    return json_reply(list(items), {"Link": f'<{path}?{query}>; rel="next"'})

@@ -4,16 +4,17 @@ import json
 from collections.abc import Sequence
 
 from starlette.datastructures import MutableHeaders
-from starlette.routing import BaseRoute, Match
+from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .._state.secrets import may_mention_secrets, parse_json, without_secret_state
+from .middleware import is_for
 
 _DATA = b"data:"
 _UNREADABLE = b'{"error":"This is withheld, as it could not be checked for secrets"}'
 
 
-class WithholdingMiddleware:
+class SecretsMiddleware:
     """Leaves the keys out, so that a page which sends its state back does not overwrite them.
 
     Routes that the app's owner adds are left alone.
@@ -29,9 +30,7 @@ class WithholdingMiddleware:
         as_asked, start, kind = dict(scope), dict[str, object](), ""
 
         def needs_look(body: bytes) -> bool:
-            return may_mention_secrets(body) and any(
-                route.matches(as_asked)[0] is Match.FULL for route in self._routes
-            )
+            return may_mention_secrets(body) and is_for(self._routes, as_asked)
 
         async def send_on(message: Message) -> None:
             nonlocal kind

@@ -2,10 +2,10 @@
 
 from typing import Any, Self
 
-from .service import RedisSessionService, backend_of
+from .service import RedisSessionService
 
 
-class Companion:
+class StoreService:
     """A service on the connections and options of a session service: the given one, or its own."""
 
     def __init__(self, uri: RedisSessionService | str | None, options: dict[str, Any]) -> None:
@@ -15,7 +15,7 @@ class Companion:
         elif options:
             raise TypeError(f"Give {', '.join(options)} to the session service, or use a URL")
         self._sessions = uri
-        self._backend = backend_of(uri)
+        self._backend = uri._backend
         self._span_attributes = self._backend.client.endpoint.span_attributes()
 
     def __repr__(self) -> str:
@@ -31,8 +31,3 @@ class Companion:
         """Closes its own connections, and leaves those of a session service open."""
         if not self._is_borrowing:
             await self._backend.close()
-
-
-def sessions_of(companion: Companion) -> RedisSessionService:
-    """The session service on its store. It is not part of the public API."""
-    return companion._sessions

@@ -18,7 +18,8 @@ class ShuttingDownError(Exception):
 class Drain:
     """Limits how long requests may go on once a shutdown has begun."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_begin: Callable[[], None]) -> None:
+        self._on_begin = on_begin
         self._began: float | None = None
         self._limits: dict[asyncio.Timeout, float] = {}
 
@@ -27,13 +28,12 @@ class Drain:
         return self._began is not None
 
     @contextlib.contextmanager
-    def on_signals(self, also: Callable[[], None]) -> Iterator[None]:
+    def on_signals(self) -> Iterator[None]:
         """An ASGI server tells its app of a shutdown only once all requests have ended."""
         loop, theirs = asyncio.get_running_loop(), dict[int, Any]()
 
         def handle(number: int, frame: object) -> None:
             loop.call_soon_threadsafe(self.begin)
-            loop.call_soon_threadsafe(also)
             theirs[number](number, frame)
 
         if threading.current_thread() is threading.main_thread():
@@ -51,6 +51,7 @@ class Drain:
             self._began = asyncio.get_running_loop().time()
             for timeout, grace in self._limits.items():
                 timeout.reschedule(self._began + grace)
+            self._on_begin()
 
     @contextlib.asynccontextmanager
     async def limit(self, grace: float = 0) -> AsyncIterator[None]:

@@ -1,0 +1,113 @@
+"""`/run` and `/run_sse`: each starts a run, and follows it on the request that asked."""
+
+import asyncio
+import contextlib
+import time
+import traceback
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from google.adk.cli.api_server import RunAgentRequest
+from google.adk.errors.session_not_found_error import SessionNotFoundError
+from google.adk.events import Event
+from starlette.requests import ClientDisconnect
+
+from .. import _adk
+from .._codec.values import clean_text
+from .._runs.model import Moves, RunEndedError, message_in_mid_turn
+from .._runs.worker import Started
+from . import bodies, following
+from .errors import REFUSALS, answer_to, status_of
+from .replica import Replica
+from .run_routes import OptionalHeader, start_run
+from .shutdown import ShuttingDownError
+from .sse import EventStream, Stream, while_connected
+
+
+def add_chat_routes(app: FastAPI, replica: Replica) -> None:
+    for path in "/run", "/run_sse":
+        _adk.remove_route(app, "POST", path)
+
+    async def start(
+        body: RunAgentRequest, request: Request, key: str | None, *, can_stream: bool
+    ) -> Started:
+        if not (app_name := body.app_name or replica.adk.default_app_name):
+            raise HTTPException(400, "app_name is required when ADK_DEFAULT_APP_NAME is not set")
+        if replica.drain.has_begun:
+            raise ShuttingDownError
+        owner = replica.backend.session(app_name, body.user_id, body.session_id)
+        asked = bodies.request_in(body, replica.adk, can_stream=can_stream)
+        moves: Moves = "once begun" if replica.on_disconnect == "abort" else "always"
+        try:
+            return await start_run(
+                replica, request, owner, asked, on_busy=replica.on_busy, key=key, moves=moves
+            )
+        except SessionNotFoundError:
+            raise HTTPException(404, f"Session not found: {body.session_id}") from None
+
+    @contextlib.asynccontextmanager
+    async def follow(started: Started, request: Request) -> AsyncIterator[AsyncIterator[Event]]:
+        try:
+            async with (
+                while_connected(request.receive),
+                following.events_of(replica, started) as events,
+            ):
+                yield events
+        except (ClientDisconnect, asyncio.CancelledError) as error:
+            # Some ASGI servers cancel a request whose client has left. So does our own shutdown.
+            has_left = isinstance(error, ClientDisconnect) or not replica.drain.has_begun
+            if has_left and started.is_new and replica.on_disconnect == "abort":
+                await following.cancel(replica, started)
+            raise
+
+    @app.post("/run", response_model=list[Event], response_model_exclude_none=True)
+    async def run_agent(
+        req: RunAgentRequest, request: Request, idempotency_key: OptionalHeader = None
+    ) -> Response:
+        """Runs a turn, and answers with its events."""
+        started = await start(req, request, idempotency_key, can_stream=False)
+        async with follow(started, request) as events:
+            try:
+                return bodies.json_reply([_adk.for_client(event) async for event in events])
+            except RunEndedError as ended:
+                if status_of(ended) != 500:
+                    return answer_to(ended)
+                if ended.is_of(ValueError) and not (req.new_message or req.invocation_id):
+                    raise HTTPException(422, bodies.NO_MESSAGE) from ended  # the agent needed one
+                raise ended.__cause__ or ended  # noqa: B904 - for the app's own handlers
+            except REFUSALS as error:
+                return answer_to(error, message_in_mid_turn(error))
+
+    @app.post("/run_sse")
+    async def run_agent_sse(
+        req: RunAgentRequest, request: Request, idempotency_key: OptionalHeader = None
+    ) -> Response:
+        """Runs a turn, and streams its events."""
+        started = await start(req, request, idempotency_key, can_stream=True)
+        splits = not req.function_call_event_id
+
+        async def produce(stream: Stream) -> None:
+            """Only `data:` lines, as ADK sends: its clients need not know any other kind."""
+            async with follow(started, request) as events:
+                await stream.open()
+                try:
+                    async for event in events:
+                        for part in bodies.split_for_stream(event) if splits else [event]:
+                            await stream.send(_adk.for_client(part))
+                except ClientDisconnect:
+                    raise
+                except Exception as error:
+                    await stream.send(_error_frame(error))
+
+        return EventStream(produce)
+
+
+def _error_frame(error: Exception) -> dict[str, Any]:
+    """As ADK's own route reports a failure."""
+    kind = error.type_name if isinstance(error, RunEndedError) else type(error).__name__
+    message = clean_text(message_in_mid_turn(error))
+    details = {"error_type": kind, "error_message": message, "timestamp": time.time()}
+    if _adk.shows_tracebacks():
+        details["stacktrace"] = clean_text("".join(traceback.format_exception(error)))
+    return {"error": f"{kind}: {message}", "error_details": details}

@@ -1,0 +1,157 @@
+"""Server-Sent Events: the one writer, with the keep-alive and the errors of every stream."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from fastapi import Response
+from fastapi.sse import format_sse_event
+from pydantic_core import to_json
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Scope, Send
+
+from .._common import tasks
+from .._common.errors import RedisSessionsError, WriteError
+from .errors import REFUSALS, status_of
+
+_KEEP_ALIVE_SECONDS = 15.0
+_RECONNECT_MS = 2000
+_REPORTED: tuple[type[Exception], ...] = *REFUSALS, RedisSessionsError
+_MEDIA_TYPE = "text/event-stream"
+_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),
+)
+
+
+def block(data: Any, **fields: Any) -> bytes:
+    text = to_json(data, inf_nan_mode="null", bytes_mode="base64").decode()
+    return format_sse_event(data_str=text, **fields)
+
+
+class Stream:
+    """A write waits for a slow client, so nothing piles up here."""
+
+    def __init__(self, send: Send, last_id: str | None = None) -> None:
+        self._send = send
+        self.last_id = last_id
+        """From which the client would resume."""
+        self.is_open = False
+
+    async def open(self, status: int = 200) -> None:
+        self.is_open = True
+        start = {"type": "http.response.start", "status": status, "headers": [*_HEADERS]}
+        sending = tasks.spawn(self._deliver(start), "open a stream")
+        try:
+            await asyncio.shield(sending)
+        finally:
+            await sending  # even if we are cancelled, as an error may then be written to the stream
+
+    async def send(self, data: Any, *, event: str | None = None, id: str | None = None) -> None:
+        await self.write(block(data, event=event, id=id))
+        self.last_id = id
+
+    async def send_id(self, id: str) -> None:
+        """It fires no event."""
+        await self.write(format_sse_event(id=id))
+        self.last_id = id
+
+    async def write(self, body: bytes, *, is_last: bool = False) -> None:
+        await self._deliver({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+    async def keep_alive(self) -> None:
+        with contextlib.suppress(ClientDisconnect):
+            while True:
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+                if self.is_open:
+                    await self.write(format_sse_event(comment="keep-alive"))
+
+    async def _deliver(self, message: Message) -> None:
+        try:
+            await self._send(message)
+        except OSError:
+            raise ClientDisconnect from None
+
+
+class EventStream(Response):
+    """Until `produce` opens the stream, it can still refuse the request by raising."""
+
+    def __init__(self, produce: Callable[[Stream], Awaitable[None]]) -> None:
+        super().__init__()
+        self._produce = produce
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        stream = Stream(send, Headers(scope=scope).get("last-event-id") or None)
+        with tasks.alongside(stream.keep_alive, "keep a stream alive"):
+            await self._serve(stream, scope, receive)
+        await stream.write(b"", is_last=True)
+
+    async def _serve(self, stream: Stream, scope: Scope, receive: Receive) -> None:
+        await self._produce(stream)
+
+
+class ResumableStream(EventStream):
+    """One that lasts until its client leaves, who can come back with `Last-Event-ID`."""
+
+    async def _serve(self, stream: Stream, scope: Scope, receive: Receive) -> None:
+        try:
+            async with while_connected(receive):
+                await self._produce(stream)
+        except _REPORTED as error:
+            status = status_of(error)
+            if not stream.is_open:
+                # An EventSource reconnects after a stream that ends, but never after a status.
+                if status != 503 or Headers(scope=scope).get("accept") != _MEDIA_TYPE:
+                    raise
+                await stream.open()
+            problem = error.problem if isinstance(error, WriteError) else str(error)
+            data = {"error": problem, "status": status}
+            await stream.write(block(data, event="error", id=stream.last_id, retry=_RECONNECT_MS))
+
+
+@contextlib.asynccontextmanager
+async def while_connected(receive: Receive) -> AsyncIterator[None]:
+    """Ends the block with ClientDisconnect. The request's body must have been read."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        timeout.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as timeout:
+            with tasks.alongside(watch, "watch for a disconnect"):
+                yield
+    except TimeoutError:
+        if timeout.expired():
+            raise ClientDisconnect from None
+        raise
+
+
+def for_web_ui(scope: Scope, send: Send) -> Send:
+    """ADK's web UI ignores the status of `/run_sse`, and shows only what a `data:` line says."""
+    if not scope["path"].endswith("/run_sse"):
+        return send
+    asked, refusal = Headers(scope=scope), dict[str, Any]()
+    page = asked.get("referer", "").partition("?")[0]
+
+    async def send_refusal_as_stream(message: Message) -> None:
+        if message.get("status", 0) >= 400:
+            refusal.update(message)
+        elif not refusal:
+            await send(message)
+        else:
+            headers, detail = MutableHeaders(scope=refusal), message["body"].decode()
+            if headers.get("content-type") == "application/json":
+                detail = json.loads(detail).get("detail", detail)
+            body = block({"error": detail if isinstance(detail, str) else json.dumps(detail)})
+            headers.update({"content-type": _MEDIA_TYPE, "content-length": str(len(body))})
+            await send(refusal)
+            await send({"type": "http.response.body", "body": body})
+
+    is_web_ui = asked.get("accept") == _MEDIA_TYPE and "/dev-ui/" in page
+    return send_refusal_as_stream if is_web_ui else send

@@ -1,0 +1,89 @@
+"""What any process can do with runs, whether or not it runs agents: read, follow and cancel."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+
+from pydantic import PositiveInt, TypeAdapter
+
+from .._backend import Backend
+from .._codec.cursors import Page, from_cursor, to_cursor
+from .._common.errors import StoreUnavailableError
+from .._common.limits import check_name, check_page_limit
+from .._store.keys import Owner
+from . import frames
+from .model import Frame, Run
+from .store import RunStore
+from .wakeups import CHECK_SECONDS, Wakeups
+
+CANCEL_SECONDS = 3.0
+_RUN_NUMBER: TypeAdapter[int] = TypeAdapter(PositiveInt)
+
+
+class RunClient:
+    """Serves any number of apps, on the event loop that it is first used on."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._wakeups = Wakeups(backend.pubsub)
+
+    async def close(self) -> None:
+        await self._wakeups.close()
+
+    def follow(
+        self, owner: Owner, run_id: str | None, after: str | None = None
+    ) -> AsyncGenerator[Frame | None]:
+        """See `frames.follow`."""
+        run_id = None if run_id is None else check_name("run_id", run_id)
+        store = RunStore(self._backend, owner)
+        return frames.follow(store, self._wakeups, run_id, after, self._adopt_if_told)
+
+    async def get(self, owner: Owner, run_id: str) -> Run | None:
+        store = RunStore(self._backend, owner)
+        run = await store.get(check_name("run_id", run_id))
+        await self._adopt_if_told(store)
+        return run
+
+    async def page(self, owner: Owner, limit: int, cursor: str | None) -> Page[Run]:
+        check_page_limit(limit)
+        store, subject = RunStore(self._backend, owner), ("runs", *owner.ids)
+        before = None if cursor is None else from_cursor(subject, cursor, _RUN_NUMBER)
+        found = await store.newest(limit + 1, before)
+        await self._adopt_if_told(store)
+        next_cursor = to_cursor(subject, found[limit - 1][0]) if len(found) > limit else None
+        return Page([run for _, run in found[:limit]], next_cursor)
+
+    async def newest(self, owner: Owner, page_size: int = 50) -> AsyncGenerator[Run]:
+        cursor = None
+        while True:
+            page = await self.page(owner, page_size, cursor)
+            for run in page.items:
+                yield run
+            if (cursor := page.next_cursor) is None:
+                return
+
+    async def unfinished(self, owner: Owner) -> list[Run]:
+        """Newest first."""
+        found = []
+        async for run in self.newest(owner):
+            if run.ended_at is None:
+                found.append(run)
+            if run.started_at is not None:  # runs go in order, so all before it have ended
+                break
+        return found
+
+    async def cancel(self, owner: Owner, run_id: str, wait: float = CANCEL_SECONDS) -> Run:
+        """Waits a little for the run to end. It goes on ending after that."""
+        store = RunStore(self._backend, owner)
+        with self._wakeups.watch(store.channel) as watch:
+            count, run = watch.status.count, await store.cancel(check_name("run_id", run_id))
+            await self._adopt_if_told(store)
+            with contextlib.suppress(TimeoutError, StoreUnavailableError):
+                async with asyncio.timeout(wait):
+                    while run.ended_at is None:
+                        await watch.status.wait(count, CHECK_SECONDS)
+                        count, run = watch.status.count, await self.get(owner, run_id) or run
+        return run
+
+    async def _adopt_if_told(self, store: RunStore) -> None:
+        """Follows every call. Only a worker can act on an orphan."""

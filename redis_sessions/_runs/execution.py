@@ -1,0 +1,92 @@
+"""Sees one run through in this process: waits for its turn, makes an attempt, and ends it."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+from .._common import tasks, telemetry
+from .._common.errors import RedisSessionsError
+from .attempt import Attempt, despite_outages
+from .ticket import Claim, RunLostError, RunTicket
+from .wakeups import Wakeups, Watch
+
+logger = logging.getLogger("redis_sessions")
+
+_HAND_OVER_SECONDS = 1.0
+
+
+class Execution:
+    """Lasts from when a run is accepted or adopted until it ends or is handed over."""
+
+    def __init__(
+        self,
+        ticket: RunTicket,
+        new_attempt: Callable[[Claim], Attempt],
+        wakeups: Wakeups,
+        *,
+        is_adopted: bool,
+        can_start_elsewhere: bool,
+    ) -> None:
+        self.ticket = ticket
+        self._new_attempt, self._wakeups = new_attempt, wakeups
+        self._can_start_elsewhere = can_start_elsewhere
+        self._attempt: Attempt | None = None
+        self._is_leaving = False
+        self.task = tasks.spawn(self._run(), f"run {ticket.run_id}", is_detached=is_adopted)
+        ticket.lost.add_done_callback(lambda _: self.hand_over())
+
+    @property
+    def exception(self) -> Exception | None:
+        """What the run has failed with. Redis gets only its type and its text."""
+        return self._attempt.exception if self._attempt else None
+
+    def hand_over(self) -> None:
+        if not self._is_leaving:
+            self._is_leaving = True
+            # Soon rather than now, as a task that is cancelled before it starts does nothing.
+            self.task.get_loop().call_soon(self.task.cancel)
+
+    async def hand_over_by(self, deadline: float) -> None:
+        """At once if it waits: it could start elsewhere, and here it would be cut off."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await self.ticket.has_asked.wait()
+                if not (self.ticket.is_waiting and self._can_start_elsewhere):
+                    await asyncio.wait([self.task])
+        self.hand_over()
+
+    async def _run(self) -> None:
+        try:
+            with self._wakeups.watch(self.ticket.store.channel) as watch:
+                return await self._see_through(watch)
+        except (RunLostError, asyncio.CancelledError):
+            self._is_leaving = True
+        except Exception:
+            return logger.exception("A run on %s is left to its lease.", self.ticket.owner)
+        finally:
+            self.ticket.stop_renewing()
+            self.ticket.has_asked.set()
+        with contextlib.suppress(RedisSessionsError, TimeoutError):  # or the lease will run out
+            async with asyncio.timeout(_HAND_OVER_SECONDS):
+                await self.ticket.hand_over()
+                # A run that is cancelled in the queue is ended by the script, which counts nothing.
+                run = None if self._attempt else await self.ticket.store.get(self.ticket.run_id)
+                if run and run.status == "cancelled" and run.started_at is None:
+                    telemetry.run_outcomes.add(1, {"status": run.status})
+
+    async def _see_through(self, watch: Watch) -> None:
+        ticket, heard = self.ticket, watch.status.count
+
+        async def renew_on_each_cue() -> None:
+            """A renewal's reply says whether the run is cancelled or lost."""
+            nonlocal heard
+            while True:
+                await watch.status.wait(heard, None)
+                heard = watch.status.count
+                with contextlib.suppress(RedisSessionsError):
+                    await ticket.renew()
+
+        self._attempt = self._new_attempt(ticket.claim_in(await despite_outages(ticket.take)))
+        with tasks.alongside(renew_on_each_cue, f"listen for a cancel of run {ticket.run_id}"):
+            await self._attempt.run_to_end()

@@ -1,0 +1,157 @@
+"""One session's runs in Redis: what any replica may read or ask of them, and their stored form."""
+
+import hashlib
+import json
+from typing import NamedTuple
+
+from google.adk.events import Event
+
+from .._backend import Backend
+from .._codec.events import to_document, validate
+from .._codec.values import clean_text, pack, unpack
+from .._common.deadline import Deadline
+from .._common.errors import frames_gone, no_run, not_found
+from .._state.records import storable
+from .._store.calls import ScriptCall
+from .._store.keys import Owner
+from .._store.types import Outcome
+from .._turns.run_keys import run_keys, schedule
+from .._turns.ticket import cue_channel
+from . import calls
+from .model import FrameKind, Run
+
+_ORPHANS_PER_SCAN = 100
+_LONGEST_ERROR = 2000
+
+
+class StoredFrame(NamedTuple):
+    """A frame, still sealed."""
+
+    number: int
+    token: str
+    kind: FrameKind
+    run_id: str
+    body: bytes
+    error: bytes
+
+
+class FrameReading(NamedTuple):
+    """What one read of a session's frames found."""
+
+    run: Run | None
+    before: int | None
+    """The number of the frame before the first of these. None if the session has no runs."""
+    frames: list[StoredFrame]
+    is_cut_short: bool = False
+    """More frames follow these."""
+
+
+def digest(text: str) -> str:
+    return hashlib.blake2b(clean_text(text).encode(), digest_size=16).hexdigest()
+
+
+async def sessions_with_orphans(backend: Backend, app: str) -> list[Owner]:
+    found = []
+    for number in backend.keys.partitions:
+        partition = backend.keys.partition(app, number)
+        call = calls.FindOrphans(schedule=schedule(partition), limit=_ORPHANS_PER_SCAN)
+        found += (await backend.executor.run(call, partition)).details[0]
+    return [backend.keys.session_named(app, member) for member in found]
+
+
+class RunStore:
+    """The records of one session's runs, and the stream of their frames."""
+
+    def __init__(self, backend: Backend, owner: Owner) -> None:
+        self.backend, self.owner = backend, owner
+        self.keys = run_keys(owner)
+        self.channel = cue_channel(backend, owner)
+        self.has_orphan = False
+        """Whether the last reply told of a run that has lost its replica."""
+
+    async def send(self, call: ScriptCall, deadline: Deadline | None = None) -> Outcome:
+        return await self.backend.executor.run(call, self.owner, deadline)
+
+    async def cancel(self, run_id: str, *, withdraws: bool = False) -> Run:
+        call = calls.CancelRun(run_keys=self.keys, id=run_id, withdraws=withdraws)
+        outcome = await self.send(call)
+        if outcome.status == "missing":
+            raise no_run(run_id, self.owner)
+        self.has_orphan = bool(outcome.details[1])
+        return self.run_from(*outcome.details[0])
+
+    async def get(self, run_id: str) -> Run | None:
+        found = self._records(await self.send(calls.ReadRuns(run_keys=self.keys, id=run_id)))
+        return self.run_from(*found[0]) if found else None
+
+    async def error_types(self, run_id: str) -> list[str]:
+        """See `Ending.error_types`."""
+        found = self._records(await self.send(calls.ReadRuns(run_keys=self.keys, id=run_id)))
+        return json.loads(found[0][0]).get("error_types", []) if found else []
+
+    async def newest(self, limit: int, before: int | None) -> list[tuple[int, Run]]:
+        """Each with its number."""
+        outcome = await self.send(calls.ReadRuns(run_keys=self.keys, before=before, limit=limit))
+        if outcome.status == "missing":
+            raise not_found(self.owner.session)
+        return [
+            (int(json.loads(record)["number"]), self.run_from(record, error))
+            for record, error in self._records(outcome)
+        ]
+
+    async def read_frames(self, run_id: str | None, after: int | None, token: str) -> FrameReading:
+        call = calls.ReadFrames(run_keys=self.keys, id=run_id, after=after, after_token=token)
+        outcome = await self.send(call)
+        match outcome.status:
+            case "missing" | "no_run":
+                session = self.owner
+                raise not_found(session.session) if run_id is None else no_run(run_id, session)
+            case "no_runs":
+                return FrameReading(None, None, [])
+            case "gone":
+                raise frames_gone()
+        run, before, entries, left, has_orphan = outcome.details
+        self.has_orphan = bool(has_orphan)
+        frames = []
+        for entry_id, (_, kind, _, of_run, _, _, _, body, _, error) in entries:
+            number, token = entry_id.decode().split("-")
+            frames.append(
+                StoredFrame(int(number), token, kind.decode(), of_run.decode(), body, error)
+            )
+        return FrameReading(self.run_from(*run) if run else None, before, frames, left > 0)
+
+    def frame_of(self, event: Event) -> calls.NewFrame:
+        document = to_document(event, storable(event.actions.state_delta))
+        stored_event = "" if event.partial else digest(str(event.id))
+        return calls.NewFrame("event", self.seal(pack(document)), stored_event)
+
+    def event_in(self, frame: StoredFrame) -> Event:
+        return validate(unpack(self.open(frame.body)))
+
+    def run_from(self, record: bytes, sealed_error: bytes) -> Run:
+        fields = json.loads(record)
+        started, ended = (fields[n] / 1000 if n in fields else None for n in ("started", "ended"))
+        return Run(
+            id=fields["id"],
+            status=fields["status"],
+            attempt=int(fields["attempt"]),
+            invocation_id=fields.get("invocation_id"),
+            created_at=fields["accepted"] / 1000,
+            started_at=started,
+            ended_at=ended,
+            error=unpack(self.open(sealed_error)) if sealed_error else None,
+        )
+
+    def seal_error(self, error: str | None) -> bytes:
+        return self.seal(pack(clean_text(error[:_LONGEST_ERROR]))) if error else b""
+
+    def seal(self, packed: bytes) -> bytes:
+        return self.backend.envelope.seal(packed, ("run", *self.owner.ids))
+
+    def open(self, sealed: bytes) -> bytes:
+        return self.backend.envelope.open(sealed, ("run", *self.owner.ids))
+
+    def _records(self, reading: Outcome) -> list[tuple[bytes, bytes]]:
+        found, has_orphan = reading.details or ([], 0)
+        self.has_orphan = bool(has_orphan)
+        return list(found)

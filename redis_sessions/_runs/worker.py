@@ -1,0 +1,263 @@
+"""The runs of one process: it accepts them, adopts orphans, and hands over on shutdown."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import AsyncGenerator, Callable, Collection
+from dataclasses import dataclass
+
+from google.adk.errors.already_exists_error import AlreadyExistsError
+from google.adk.errors.session_not_found_error import SessionNotFoundError
+
+from .._backend import Backend
+from .._common import tasks, telemetry
+from .._common.errors import RedisSessionsError, StoreUnavailableError
+from .._common.limits import check_name
+from .._sessions.service import RedisSessionService
+from .._store.keys import Owner
+from .attempt import Attempt, RunnerFor
+from .client import CANCEL_SECONDS, RunClient
+from .execution import Execution
+from .model import Frame, Moves, OnBusy, Run, RunEndedError, Settings, check_on_busy
+from .request import EncodedRequest, RunRequest
+from .store import RunStore, sessions_with_orphans
+from .ticket import RunTicket
+from .wakeups import CHECK_SECONDS
+
+logger = logging.getLogger("redis_sessions")
+
+_LAST_START_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Started:
+    """A run that was asked for."""
+
+    owner: Owner
+    run: Run
+    _execution: Execution | None
+
+    @property
+    def is_new(self) -> bool:
+        """False if the idempotency key named an earlier run."""
+        return self._execution is not None
+
+
+class Worker(RunClient):
+    """A client that also runs agents."""
+
+    def __init__(
+        self,
+        service: RedisSessionService,
+        backend: Backend,
+        settings: Settings,
+        runner_for: RunnerFor,
+        apps: Callable[[], Collection[str]],
+    ) -> None:
+        """`apps` names those whose orphans it is to adopt."""
+        super().__init__(backend)
+        self._service, self._settings = service, settings
+        self._runner_for, self._apps = runner_for, apps
+        self._executions: set[Execution] = set()
+        self._accepting: set[asyncio.Task[Started]] = set()
+        self._scanning: asyncio.Task[None] | None = None
+        self._grace_ends: float | None = None
+
+    def open(self) -> None:
+        """From now on it scans for orphans, whenever the process has CPU."""
+        self._grace_ends = None
+        self._scanning = tasks.supervise(self._keep_scanning, "scan for orphans", is_detached=True)
+
+    def begin_shutdown(self) -> None:
+        """Adopts no more, and hands each run over when the grace period ends, if not before."""
+        if self._grace_ends is None:
+            self._grace_ends = asyncio.get_running_loop().time() + self._settings.shutdown_grace
+            if self._scanning:
+                self._scanning.cancel()
+            for execution in self._executions:
+                self._give_notice(execution)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._executions or self._accepting)
+
+    async def finish(self) -> None:
+        """Returns once every run has ended or been handed over. Followers can still read on."""
+        self.begin_shutdown()
+        try:
+            if self._accepting:
+                await asyncio.wait(self._accepting, timeout=_LAST_START_SECONDS)
+            await self._all_done()
+        finally:
+            for execution in self._executions:  # only if we were cancelled
+                execution.hand_over()
+            await self._all_done()
+
+    async def close(self) -> None:
+        try:
+            await self.finish()
+        finally:
+            await super().close()
+
+    def adopts(self, app: str) -> bool:
+        return self._grace_ends is None and app in self._apps()
+
+    async def start(
+        self,
+        owner: Owner,
+        request: RunRequest,
+        *,
+        on_busy: OnBusy = "enqueue",
+        idempotency_key: str | None = None,
+        moves: Moves = "always",
+    ) -> Started:
+        check_on_busy(on_busy)
+        if idempotency_key is not None and not check_name("idempotency_key", idempotency_key):
+            raise ValueError("idempotency_key must not be empty")
+        encoded = request.encode(self._backend.options.max_event_bytes)
+        accepting = self._accept(
+            owner, request.detached(), encoded, on_busy, idempotency_key, moves
+        )
+        if moves != "always":  # if its caller gives up, no one wants it
+            return await accepting
+        task = tasks.spawn(accepting, "accept a run")
+        self._accepting.add(task)
+        task.add_done_callback(self._accepting.discard)
+        # If the caller gives up, the run may be recorded all the same, and must then be run.
+        return await asyncio.shield(task)
+
+    async def follow_to_success(self, started: Started) -> AsyncGenerator[Frame]:
+        """Gives a run's frames, and raises RunEndedError behind any other end than success.
+
+        A run outlasts an outage that is over before its next write, and so does this.
+        """
+        owner, execution, after = started.owner, started._execution, None
+        while True:
+            try:
+                async with contextlib.aclosing(self.follow(owner, started.run.id, after)) as frames:
+                    async for frame in frames:
+                        if frame:
+                            after, run = frame.cursor, frame.run
+                            yield frame
+                break
+            except StoreUnavailableError:
+                if not execution or execution.exception or execution.task.done():
+                    raise
+                await asyncio.sleep(CHECK_SECONDS)
+        assert run
+        if run.status != "succeeded":
+            store = RunStore(self._backend, owner)
+            types = await store.error_types(run.id) if run.status == "failed" else ()
+            raise RunEndedError(run, types) from (execution.exception if execution else None)
+
+    async def withdraw(self, started: Started) -> bool:
+        """Returns whether the run is still queued. If it is new, it ends, and its key is free."""
+        if not started._execution:
+            run = await self.get(started.owner, started.run.id)
+            return run is not None and run.status == "queued"
+        ticket = started._execution.ticket
+        await ticket.has_asked.wait()  # a turn that was free counts as no wait
+        return (await ticket.store.cancel(ticket.run_id, withdraws=True)).started_at is None
+
+    async def cancel(self, owner: Owner, run_id: str, wait: float = CANCEL_SECONDS) -> Run:
+        for ticket in self._tickets_on(owner):
+            if ticket.run_id == run_id:
+                ticket.note_cancel()  # which works in an outage too
+        return await super().cancel(owner, run_id, wait)
+
+    async def _accept(
+        self,
+        owner: Owner,
+        request: RunRequest,
+        encoded: EncodedRequest,
+        on_busy: OnBusy,
+        key: str | None,
+        moves: Moves,
+    ) -> Started:
+        runner, execution = await self._runner_for(owner.app), None
+        moves = moves if encoded.is_whole else "never"
+        ticket = RunTicket(RunStore(self._backend, owner), self._settings)
+        accept = functools.partial(ticket.accept, encoded, on_busy=on_busy, key=key, moves=moves)
+        ticket.start_renewing()
+        try:
+            try:
+                run = await accept()
+            except SessionNotFoundError:
+                if not runner.auto_create_session:
+                    raise
+                await self._create_session(owner)
+                run = await accept()
+            if run.id == ticket.run_id:
+                execution = self._execute(ticket, request, moves)
+        finally:
+            if not execution:
+                ticket.stop_renewing()
+            await self._adopt_if_told(ticket.store)
+        return Started(owner, run, execution)
+
+    async def _create_session(self, owner: Owner) -> None:
+        assert owner.user is not None
+        with contextlib.suppress(AlreadyExistsError):
+            await self._service.create_session(
+                app_name=owner.app, user_id=owner.user, session_id=owner.session
+            )
+
+    def _execute(self, ticket: RunTicket, request: RunRequest | None, moves: Moves) -> Execution:
+        execution = Execution(
+            ticket,
+            functools.partial(
+                Attempt, self._service, self._runner_for, self._settings, ticket, request
+            ),
+            self._wakeups,
+            is_adopted=request is None,
+            can_start_elsewhere=moves == "always",
+        )
+        self._executions.add(execution)
+        execution.task.add_done_callback(lambda _: self._executions.discard(execution))
+        self._give_notice(execution)
+        return execution
+
+    def _give_notice(self, execution: Execution) -> None:
+        if self._grace_ends is not None:
+            tasks.spawn(execution.hand_over_by(self._grace_ends), "hand a run over in time")
+
+    async def _all_done(self) -> None:
+        while running := [each.task for each in self._executions if not each.task.done()]:
+            await asyncio.wait(running)
+
+    def _tickets_on(self, owner: Owner) -> list[RunTicket]:
+        return [each.ticket for each in self._executions if each.ticket.owner.ids == owner.ids]
+
+    async def _adopt_if_told(self, store: RunStore) -> None:
+        if store.has_orphan:
+            await self._adopt(store.owner)
+
+    async def _adopt(self, owner: Owner) -> None:
+        """A failure is left for the next scan: the caller came for something else."""
+        with contextlib.suppress(RedisSessionsError):
+            while self.adopts(owner.app):
+                ticket = RunTicket(RunStore(self._backend, owner), self._settings)
+                if not (run := await ticket.adopt([own.token for own in self._tickets_on(owner)])):
+                    return
+                telemetry.run_takeovers.add(1)
+                if run.ended_at is None:
+                    ticket.start_renewing()
+                    self._execute(ticket, None, "always")
+                else:
+                    telemetry.run_outcomes.add(1, {"status": run.status})
+
+    async def _keep_scanning(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            # A fault in one app must not keep the scan from the others.
+            results = await asyncio.gather(*map(self._scan, self._apps()), return_exceptions=True)
+            for error in filter(None, results):
+                raise error
+
+    async def _scan(self, app: str) -> None:
+        try:
+            for owner in await sessions_with_orphans(self._backend, app):
+                await self._adopt(owner)
+        except RedisSessionsError as error:
+            logger.debug("The runs of %r could not be scanned: %s", app, error)

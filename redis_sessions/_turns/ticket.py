@@ -1,0 +1,218 @@
+"""A ticket: a place in a session's one queue, with a lease. The first in the queue has the turn."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import AsyncIterator
+
+from .._backend import Backend
+from .._common import tasks
+from .._common.deadline import Deadline
+from .._common.errors import (
+    RedisSessionsError,
+    StoreUnavailableError,
+    TurnTimeoutError,
+    turn_lost,
+    turn_timeout,
+)
+from .._common.options import milliseconds
+from .._redis.pubsub import Listener
+from .._store.calls import Key, ScriptCall
+from .._store.executor import failing_as
+from .._store.keys import Owner
+from .._store.types import Outcome, new_write_id
+from . import fence, renewal
+from .run_keys import RunKeys, run_keys
+
+logger = logging.getLogger("redis_sessions")
+
+STATUS_CUE = b"status"
+"""Published when a ticket ends, and when a run is accepted, cancelled or adopted."""
+
+# Finds a cue that pub/sub lost, and a holder that has died.
+_CHECK_SECONDS = 0.25
+
+
+class TakeTurn(ScriptCall):
+    LUA = "turns/take_turn.lua"
+    SKIPS = ("rights", "types")
+    MUST_LAST = True
+    token: str
+    lease_ms: int
+    place: int | None
+    leave_receipt: Key
+    run_keys: RunKeys | None
+
+
+class RenewTurn(ScriptCall):
+    LUA = "turns/renew_turn.lua"
+    SKIPS = ("layout", "rights", "types")
+    APPLIED = ()  # a lost renewal only shortens the lease
+    token: str
+    lease_ms: int
+
+
+class LeaveTurn(ScriptCall):
+    LUA = "turns/leave_turn.lua"
+    SKIPS = ("layout", "rights", "types")
+    token: str
+
+
+def cue_channel(backend: Backend, session: Owner) -> bytes:
+    return backend.keys.channel(session.keys.turn + b":runs")
+
+
+class Ticket:
+    """The waiting and the renewing that every ticket does. A subclass names the two scripts."""
+
+    def __init__(
+        self, backend: Backend, owner: Owner, lease: float, longest_stall: float = 3600
+    ) -> None:
+        """The lease is left to run out once the event loop has been stuck for `longest_stall`."""
+        self.owner = owner
+        self.token = new_write_id()
+        self._backend = backend
+        self._lease = lease
+        self._longest_stall = longest_stall
+        self._loop = asyncio.get_running_loop()
+        self._loop_seen_at = time.monotonic()
+
+    async def ask(self) -> Outcome:
+        """For the turn, once. The status is "waiting" while others are ahead."""
+        raise NotImplementedError
+
+    async def renew(self) -> None:
+        raise NotImplementedError
+
+    def start_renewing(self) -> None:
+        """Call it before the ticket is sent, as the loop may block before the reply is read."""
+        renewing = tasks.restarting(self._keep_renewing, "renew a lease")
+        self._renewal = asyncio.run_coroutine_threadsafe(renewing, renewal.event_loop())
+
+    def stop_renewing(self) -> None:
+        self._renewal.cancel()
+
+    async def take(self, wait: float = math.inf) -> Outcome:
+        """Asks until it need wait no longer, and gives that reply."""
+        deadline, cued = time.monotonic() + wait, asyncio.Event()
+
+        def hear(_: bytes, cue: bytes = STATUS_CUE) -> None:
+            if cue == STATUS_CUE:
+                cued.set()
+
+        outcome = await self.ask()
+        if outcome.status == "waiting" and wait:
+            channel = cue_channel(self._backend, self.owner)
+            async with self._backend.pubsub.listening(Listener(hear, hear), [channel]):
+                while outcome.status == "waiting" and (left := deadline - time.monotonic()) > 0:
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(min(left, _CHECK_SECONDS)):
+                            await cued.wait()
+                    cued.clear()
+                    outcome = await self.ask()
+        if outcome.status == "waiting":
+            raise turn_timeout(self.owner, wait)
+        return outcome
+
+    def _deadline(self, *, is_urgent: bool = False) -> Deadline:
+        """Leaves time to get past a silent connection before the lease runs out."""
+        return self._backend.executor.deadline(first_silence=self._lease / 6, is_urgent=is_urgent)
+
+    async def _keep_renewing(self) -> None:
+        """On the renewal thread."""
+        while True:
+            await asyncio.sleep(self._lease / 4)
+            if self._loop.is_closed():
+                return
+            if time.monotonic() < self._loop_seen_at + self._longest_stall + self._lease:
+                with contextlib.suppress(RedisSessionsError):  # the next renewal tries again
+                    await self.renew()
+                self._loop.call_soon_threadsafe(self._note_loop_is_alive)
+
+    def _note_loop_is_alive(self) -> None:
+        self._loop_seen_at = time.monotonic()
+
+
+class _BareTicket(Ticket):
+    """One that is no run: it ends with its block, or with its lease."""
+
+    def __init__(self, backend: Backend, owner: Owner, lease: float, passes_orphans: bool) -> None:
+        super().__init__(backend, owner, lease)
+        self._run_keys = None if passes_orphans else run_keys(owner)
+        self._place: int | None = None
+
+    async def ask(self) -> Outcome:
+        call = TakeTurn(
+            token=self.token,
+            lease_ms=milliseconds(self._lease),
+            place=self._place,
+            leave_receipt=Key(self.owner.keys.receipt + self.token.encode()),
+            run_keys=self._run_keys,
+        )
+        outcome = await self._backend.executor.run(call, self.owner)
+        if outcome.status == "waiting":
+            (self._place,) = outcome.details
+        return outcome
+
+    async def renew(self) -> None:
+        call = RenewTurn(token=self.token, lease_ms=milliseconds(self._lease))
+        await self._backend.executor.run(call, self.owner, self._deadline(is_urgent=True))
+
+    async def take_or_leave(self, wait: float) -> None:
+        with failing_as(may_have_landed=False):  # nothing of the caller's has
+            try:
+                await self.take(wait)
+            except (TurnTimeoutError, asyncio.CancelledError):
+                await self.leave(within=0.5)
+                raise
+            except StoreUnavailableError as error:
+                if error.may_have_landed or self._place:
+                    await self.leave(within=1)
+                raise
+
+    async def leave(self, within: float | None) -> bool:
+        """False if the turn had been lost. It goes on if the caller is cancelled, or gives up."""
+        leaving = tasks.spawn(self._leave(), "leave a turn")
+        done, _ = await asyncio.wait([leaving], timeout=within)
+        return not done or leaving.result()
+
+    async def _leave(self) -> bool:
+        call = LeaveTurn(token=self.token)
+        try:
+            async with asyncio.timeout(max(self._lease, 1)):
+                outcome = await self._backend.executor.run(
+                    call, self.owner, self._deadline(), receipt=self.token
+                )
+        except (StoreUnavailableError, TimeoutError):
+            logger.warning("The turn on %s could not be released; its lease will end.", self.owner)
+            return True
+        return outcome.status != "lost"
+
+
+@contextlib.asynccontextmanager
+async def turn(
+    backend: Backend, owner: Owner, *, wait: float, lease: float, passes_orphans: bool = True
+) -> AsyncIterator[None]:
+    """Holds the session's turn with a bare ticket.
+
+    Only a process that will adopt the session's orphans may wait for them.
+    """
+    ticket = _BareTicket(backend, owner, lease, passes_orphans)
+    ticket.start_renewing()
+    try:
+        await ticket.take_or_leave(wait)
+        has_failed = True
+        try:
+            with fence.writing_under(backend, owner, ticket.token) as block:
+                yield
+            has_failed = False
+        finally:
+            # A caller that has an error to raise does not wait long for Redis.
+            if not (was_held := await ticket.leave(within=0.5 if has_failed else None)):
+                block.note_loss()
+    finally:
+        ticket.stop_renewing()
+    if not was_held:
+        raise turn_lost(owner)
