@@ -184,3 +184,19 @@ async def test_a_slow_restore_leaves_the_append_its_time(wire, replica, monkeypa
     wire.before("restore_entries", lambda: asyncio.sleep(0.3))
     await service.append_event(session, event("c", timestamp=2))
     assert await told(service) == ["a", "b", "c"]
+
+
+async def test_an_append_that_lost_a_race_holds_up_no_writer_while_it_restores(
+    wire, simple, sqlite
+):
+    service = simple.service(archive=sqlite.url, conflicts={"user:n": lambda *_: 2}, call_timeout=3)
+    session = await conversation(service, "ab")
+    await service.update_state(**USER, delta={"user:n": 1})
+
+    async def rival():
+        await service.modify_state(**USER, key="user:other", change=lambda _: 1)
+
+    wire.after("append", lambda: service.archive_idle(**APP, idle=0))
+    wire.before("restore_entries", rival)
+    await service.append_event(session, event("c", {"user:n": 5}, timestamp=2))
+    assert await service.get_user_state(**USER) == {"n": 2, "other": 1}
