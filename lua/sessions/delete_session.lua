@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- Deletes a session, or what is left of one, with what other features keep beside it.
+-- Deletes a session, or what is left of one, with its artifacts and its runs.
 -- It also erases its values from the user's feed.
 -- Owner:   a session
 -- Replies: {ok, the partition's store id if it has ever archived, or ''} | {turn_lost}
@@ -8,6 +8,7 @@ local erasure = require 'lib/erasure'
 local expiry = require 'lib/expiry'
 local feed = require 'lib/feed'
 local retention = require 'lib/retention'
+local turn = require 'lib/turn'
 
 if guard.lost_turn(args.fence) then return { 'turn_lost' } end
 
@@ -19,14 +20,13 @@ if was_stored or was_in_feed then
 end
 expiry.unlist(args.member)
 redis.call('UNLINK', keys.session_artifacts)
-local had_runs = redis.call('UNLINK', unpack(args.attached)) > 0
+local had_runs = redis.call('UNLINK', args.run_keys.runs, args.run_keys.frames) > 0
 attachments.unlist(keys.sessions_with_artifacts, args.member)
-for _, index in ipairs(args.listed_in) do
-  redis.call('ZREM', index, args.member)
-end
+redis.call('ZREM', args.run_keys.user_index, args.member)
+redis.call('ZREM', args.run_keys.schedule, args.member)
 if call.settings.user_ttl > 0 then
   retention.keep_user_data()
 end
 feed.publish()
-if had_runs then redis.pcall('PUBLISH', args.run_channel, 'status') end -- so that they stop now
+if had_runs then turn.wake('status') end -- so that they stop now
 return request.conclude('ok', redis.call('HGET', keys.layout, 'archive'))

@@ -9,7 +9,8 @@ local feed = require 'lib/feed'
 
 -- The partition may list expired sessions that the user's own index has forgotten.
 local members = {}
-for _, index in ipairs({ keys.user_by_time, keys.sessions_with_artifacts, args.attached_index }) do
+local indexes = { keys.user_by_time, keys.sessions_with_artifacts, args.sessions_with_runs }
+for _, index in ipairs(indexes) do
   members = #members > 0 and members or redis.call('ZRANGE', index, 0, 99)
 end
 if #members > 0 or expiry.sweep_partition(1000) then

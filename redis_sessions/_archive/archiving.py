@@ -8,10 +8,9 @@ from urllib.parse import quote
 
 from .._backend import Backend
 from .._common.errors import StoreUnavailableError
-from .._store import attachments
-from .._store.calls import Key
 from .._store.keys import Owner
 from .._store.types import position_of
+from .._turns import run_keys
 from . import erasing
 from .archive import Archive
 from .calls import BeginArchiving, CommitArchiving, Digest, Entry, Lists, ReadEntries
@@ -26,7 +25,7 @@ async def archive_session(
     backend, table, copy = archive.backend, archive.table(), new_copy_id()
     common: dict[str, Any] = {
         "lists": Lists.of(session),
-        "run_schedule": Key(session.key(attachments.RUN_SCHEDULE)),
+        "run_schedule": run_keys.schedule(session),
         "member": session.member,
         "idle_since": idle_since,
     }

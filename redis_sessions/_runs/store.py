@@ -15,7 +15,7 @@ from .._state.records import storable
 from .._store.calls import ScriptCall
 from .._store.keys import Owner
 from .._store.types import Outcome
-from .._turns.run_keys import run_keys, schedule
+from .._turns import run_keys
 from .._turns.ticket import cue_channel
 from . import calls
 from .model import FrameKind, Run
@@ -54,7 +54,7 @@ async def sessions_with_orphans(backend: Backend, app: str) -> list[Owner]:
     found = []
     for number in backend.keys.partitions:
         partition = backend.keys.partition(app, number)
-        call = calls.FindOrphans(schedule=schedule(partition), limit=_ORPHANS_PER_SCAN)
+        call = calls.FindOrphans(schedule=run_keys.schedule(partition), limit=_ORPHANS_PER_SCAN)
         found += (await backend.executor.run(call, partition)).details[0]
     return [backend.keys.session_named(app, member) for member in found]
 
@@ -64,7 +64,7 @@ class RunStore:
 
     def __init__(self, backend: Backend, owner: Owner) -> None:
         self.backend, self.owner = backend, owner
-        self.keys = run_keys(owner)
+        self.keys = run_keys.of(owner)
         self.channel = cue_channel(backend, owner)
         self.has_orphan = False
         """Whether the last reply told of a run that has lost its replica."""

@@ -8,6 +8,7 @@ from .._store.calls import Key, ScriptCall
 from .._store.cross_slot import StateWrite
 from .._store.origins import Precondition
 from .._store.types import StoredEvent
+from .._turns.run_keys import RunKeys
 
 
 class Create(StateWrite):
@@ -37,16 +38,14 @@ class DeleteSession(ScriptCall):
     notice: bytes
     keep_feed: bool
     """For a caller that is about to erase the whole feed."""
-    attached: Sequence[Key]
-    listed_in: Sequence[Key]
-    run_channel: bytes
+    run_keys: RunKeys
 
 
 class DeleteUser(ScriptCall):
     LUA = "sessions/delete_user.lua"
     write_id: str
     notice: bytes
-    attached_index: Key
+    sessions_with_runs: Key
 
 
 class SetTtl(ScriptCall):

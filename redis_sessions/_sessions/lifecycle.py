@@ -15,10 +15,11 @@ from .._common.errors import RedisSessionsError, not_found
 from .._state.operations import State
 from .._state.records import Cause, Edit, Stored, scope_of, storable
 from .._state.revision import ABSENT
-from .._store import attachments, origins
+from .._store import origins
 from .._store.executor import failing_as
 from .._store.keys import Owner
 from .._store.types import Change, Outcome, Write
+from .._turns import run_keys
 from .._turns.fence import Fence
 from .cache import EventCache
 from .calls import Create, DeleteSession, DeleteUser, SetTtl
@@ -97,7 +98,7 @@ class Lifecycle:
         call = DeleteUser(
             write_id=executor.begin_write().id,
             notice=notice,
-            attached_index=attachments.index_of(user),
+            sessions_with_runs=run_keys.user_index(user),
         )
         with contextlib.ExitStack() as from_now_on:
             while (outcome := await executor.run(call, user)).status == "more":
@@ -140,9 +141,7 @@ class Lifecycle:
             fence=fence,
             notice=self._state.records.notice(owner, "session_deleted", "session"),
             keep_feed=keep_feed,
-            attached=[attachments.of_session(owner, part) for part in attachments.SESSION_PARTS],
-            listed_in=attachments.indexes_that_list(owner),
-            run_channel=attachments.run_channel(self._backend.keys, owner),
+            run_keys=run_keys.of(owner),
         )
         outcome = await self._backend.executor.run(call, owner)
         self._cache.forget(owner)

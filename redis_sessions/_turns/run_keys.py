@@ -16,7 +16,7 @@ class RunKeys(NamedTuple):
     member: str
 
 
-def run_keys(session: Owner) -> RunKeys:
+def of(session: Owner) -> RunKeys:
     runs, frames = (session.key(f"session:{session.member}:{part}") for part in ("runs", "frames"))
     return RunKeys(Key(runs), Key(frames), schedule(session), user_index(session), session.member)
 

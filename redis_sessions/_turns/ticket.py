@@ -23,8 +23,8 @@ from .._store.calls import Key, ScriptCall
 from .._store.executor import failing_as
 from .._store.keys import Owner
 from .._store.types import Outcome, new_write_id
-from . import fence, renewal
-from .run_keys import RunKeys, run_keys
+from . import fence, renewal, run_keys
+from .run_keys import RunKeys
 
 logger = logging.getLogger("redis_sessions")
 
@@ -140,7 +140,7 @@ class _BareTicket(Ticket):
 
     def __init__(self, backend: Backend, owner: Owner, lease: float, passes_orphans: bool) -> None:
         super().__init__(backend, owner, lease)
-        self._run_keys = None if passes_orphans else run_keys(owner)
+        self._run_keys = None if passes_orphans else run_keys.of(owner)
         self._place: int | None = None
 
     async def ask(self) -> Outcome:
