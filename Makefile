@@ -3,8 +3,11 @@ URL ?= embedded://
 BIN := .venv/bin
 # How packages get into .venv. CI passes uv here, which is faster.
 INSTALL := $(BIN)/pip install --quiet
+# More workers than cores, as many tests mostly wait: for a failover, a lease or an expiry.
+# Each takes a whole file, so that while one waits the others have work for the cores.
+PYTEST := $(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo chat install test lint bench chaos simulate
+.PHONY: demo chat install test test-all lint bench chaos simulate
 
 demo: .venv/.installed
 	@$(BIN)/python examples/demo.py "$$DEMO_URL"
@@ -16,9 +19,11 @@ chat: export DEMO_URL = $(value URL)
 
 install: .venv/.installed
 
-# More workers than cores, as many tests mostly wait: for a failover, a lease or an expiry.
 test: .venv/.installed
-	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: .venv/.installed
+	$(PYTEST) $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

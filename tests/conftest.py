@@ -31,11 +31,9 @@ for variable in ("GOOGLE_API_KEY", "GEMINI_API_KEY", *OURS):
 # Named from the checkout's root, as Python 3.11's forkserver does not get pytest's path.
 processes.set_forkserver_preload(["redis_sessions", "tests.support.preloaded"])
 
-# Tests that take many seconds start first, so that no worker is left with one at the end.
-SLOW = ("chaos", "failover", "simulation", "web_ui", "test_serve.py", "stock_adk", "project/")
+# The longest files start first, so that no worker is left with one at the end.
+LONGEST = ("test_chaos", "test_durability", "test_failover", "test_packaging", "test_simulation")
 NO_SERVER = f"no redis-server or valkey-server 7 or later is on PATH; {servers.INSTALL_HINT}"
-SINGLE_SERVERS = list(servers.binaries()) or ["server"]
-REAL = [*SINGLE_SERVERS, "cluster", "partitioned"]
 
 
 def need(found, reason):
@@ -46,21 +44,19 @@ def need(found, reason):
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--every-backend", action="store_true", help="run each test on all of its back ends"
+        "--every-backend", action="store_true", help="repeat each test on all of its back ends"
     )
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if item.path.parent.name == "contract":
-            item.add_marker("every_backend")
-    yield  # -k goes first, so a test that is asked for on one back end runs there
-    if not config.getoption("every_backend"):
-        left_out = matrix.repeats(items)
-        config.hook.pytest_deselected(items=list(left_out))
-        items[:] = [item for item in items if item not in left_out]
-    items.sort(key=lambda item: not any(part in item.nodeid.split("::")[0] for part in SLOW))
+def pytest_generate_tests(metafunc):
+    for fixture in metafunc.fixturenames:
+        if fixture in matrix.USUAL:
+            names = matrix.backends(fixture, metafunc.definition)
+            metafunc.parametrize(fixture, names, indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -111,8 +107,8 @@ def open_backend():
         yield open_backend
 
 
-def backend_fixture(names):
-    @pytest.fixture(params=names)
+def backend_fixture(params=None):
+    @pytest.fixture(params=params)
     async def fixture(request, open_backend):
         async with open_backend(request.param) as opened:
             yield opened
@@ -120,15 +116,15 @@ def backend_fixture(names):
     return fixture
 
 
-backend = backend_fixture(["embedded", *REAL])
-real = backend_fixture(REAL)
-# For tests that take seconds: the simplest real back end, and the most involved.
-extremes = backend_fixture([SINGLE_SERVERS[0], "partitioned"])
 simple = backend_fixture(["embedded"])
 partitioned = backend_fixture(["partitioned"])
+# support/matrix.py lists the back ends of these three, and of start_server.
+backend = backend_fixture()
+real = backend_fixture()
+extremes = backend_fixture()
 
 
-@pytest.fixture(params=SINGLE_SERVERS)
+@pytest.fixture
 def start_server(request, has_server):
     """Starts servers that a test may configure, break or restart."""
     binary = servers.binaries()[request.param]

@@ -17,16 +17,19 @@ pytestmark = pytest.mark.usefixtures("has_server")
 ODD_COUNT = {"app:count": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("topology", ["sentinel", "partitioned"])
 def test_nothing_is_lost_with_replicas(topology):
     assert problems(run(topology, seconds=1, seed=1)) == []
 
 
+@pytest.mark.slow
 def test_a_server_that_forgets_is_caught():
     evidence = run("forgetful", seconds=0.1, seed=1, kinds=["kill_primary"])
     assert any("was acknowledged" in each for each in problems(evidence))
 
 
+@pytest.mark.slow
 def test_nothing_is_lost_on_one_server_and_any_tampering_is_caught():
     evidence = run("single", seconds=1, seed=1)
     assert problems(evidence) == []

@@ -12,6 +12,7 @@ from chaos.runs.run import run
 pytestmark = pytest.mark.usefixtures("has_server")
 
 
+@pytest.mark.slow
 def test_runs_survive_each_fault_and_any_tampering_is_caught():
     evidence = run("single", runs=30, faults=len(ROUND), seed=1)
     assert problems(evidence) == []

@@ -9,6 +9,8 @@ from support.helpers import SESSION, USER, event, texts, write
 
 from redis_sessions import LimitExceededError
 
+pytestmark = pytest.mark.every_backend
+
 
 async def stored_texts(service):
     return texts((await service.get_session(**SESSION)).events)

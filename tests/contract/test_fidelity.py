@@ -20,6 +20,8 @@ from support.helpers import SESSION, USER, event, write
 
 from redis_sessions._sessions import drafts
 
+pytestmark = pytest.mark.every_backend
+
 
 def content(*parts):
     return types.Content(role="model", parts=list(parts))

@@ -10,6 +10,8 @@ from google.adk.platform import uuid as platform_uuid
 from google.adk.sessions import BaseSessionService, Session
 from support.helpers import APP, SESSION, USER, event, write
 
+pytestmark = pytest.mark.every_backend
+
 AWKWARD = ["a", "a:b", "a%3Ab", "*", "{x}", "}", "\0", "猫"]
 
 

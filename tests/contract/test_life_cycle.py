@@ -8,6 +8,8 @@ from google.adk.runners import Runner
 from google.genai import types
 from support.helpers import APP, SESSION, USER, event, eventually
 
+pytestmark = pytest.mark.every_backend
+
 
 async def test_runner_run_from_many_threads_piles_up_no_connections(real):
     service = real.service(conflicts=CONFLICTS)

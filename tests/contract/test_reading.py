@@ -4,6 +4,8 @@ import pytest
 from google.adk.sessions.base_session_service import GetSessionConfig
 from support.helpers import APP, SESSION, USER, event, texts
 
+pytestmark = pytest.mark.every_backend
+
 TIMES = {"a": 10.0, "b": 40.0, "c": 20.0, "d": 50.0, "e": 5.0}
 
 

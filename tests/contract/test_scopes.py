@@ -2,6 +2,8 @@ import pytest
 from google.adk.errors import StaleSessionError
 from support.helpers import APP, SESSION, USER, event, write
 
+pytestmark = pytest.mark.every_backend
+
 
 async def test_each_prefix_reaches_its_scope(service):
     early = await service.create_session(**USER, session_id="early")

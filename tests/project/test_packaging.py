@@ -72,6 +72,7 @@ async def serve_a_turn(target, folder):
             server.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 async def test_an_installed_package_runs_outside_the_checkout(checkout, tmp_path, kind):
     if kind == "git":
@@ -98,6 +99,7 @@ async def test_an_installed_package_runs_outside_the_checkout(checkout, tmp_path
     assert {path.relative_to(package) for path in package.glob("lua/**/*.lua")} == scripts
 
 
+@pytest.mark.slow
 def test_an_editable_install_runs_the_scripts_as_they_are_now(checkout, tmp_path):
     install(tmp_path / "site", "--editable", checkout)
     assert run_installed(tmp_path / "site") == ["stored", str(checkout / "redis_sessions")]

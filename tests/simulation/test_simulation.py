@@ -11,6 +11,7 @@ from simulation.server import SimulatedServer
 STEPS = 10_000
 
 
+@pytest.mark.slow
 def test_the_service_keeps_its_guarantees(server):
     tally = Counter()
     for result in search(server, 1, STEPS):

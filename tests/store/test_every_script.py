@@ -3,11 +3,11 @@
 import tempfile
 
 import pytest
-from conftest import SINGLE_SERVERS
 from google.adk.sessions.base_session_service import GetSessionConfig
 from support.cli import cli
 from support.compacted import history
 from support.helpers import APP, REPOSITORY, SESSION, USER, event, eventually, take, texts, write
+from support.matrix import SINGLE_SERVERS
 from support.shopkeeper import IDS, Shop, end_of, start
 
 from redis_sessions import (
