@@ -45,7 +45,7 @@ def _text(given: str) -> str:
 
 def _avatar(given: str) -> types.AvatarConfig:
     try:
-        text = given if given.lstrip().startswith("{") else Path(given).read_text("utf-8")
+        text = given if given.lstrip().startswith("{") else Path(given).read_text("utf-8-sig")
     except OSError as error:
         raise ValueError(str(error)) from None
     return types.AvatarConfig.model_validate_json(text)

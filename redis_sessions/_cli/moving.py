@@ -11,7 +11,7 @@ import click
 
 from .._backend import Backend
 from .._store import scan
-from .._transfer import jsonl
+from .._transfer import jsonl_writer
 from .._transfer.files import MAX_RECORD_MB, Files, fits_by_default
 from .._transfer.from_disk import Folders
 from .._transfer.from_store import OwnStore, Selection
@@ -166,23 +166,23 @@ async def export(
     source, stripped, unreadable, written = OwnStore(backend, apps, selection), 0, 0, 0
     total = await source.count_sessions() if selection == Selection() else None
     with showing_progress("Exporting sessions", total) as step:
-        click.echo(jsonl.START)
+        click.echo(jsonl_writer.START)
         async for entity in source.sessions_and_state() if sessions_only else source.entities():
             if isinstance(entity, Unreadable):
                 unreadable += 1
                 warn(f"Could not export {entity}: {entity.cause}")
                 continue
-            shown = entity if with_secrets else jsonl.leave_out_secrets(entity)
+            shown = entity if with_secrets else jsonl_writer.leave_out_secrets(entity)
             stripped += shown is not entity
             if isinstance(shown, SessionEntity):
                 written += 1
                 step()
             if not isinstance(shown, StateEntity) or shown.state:
-                click.echo(line := jsonl.to_line(shown))
+                click.echo(line := jsonl_writer.to_line(shown))
                 events = len(shown.events) if isinstance(shown, SessionEntity) else 0
                 if not fits_by_default(line, events):
                     warn(f"Importing {shown} will need a larger --max-record-mb.")
-        click.echo(jsonl.END)
+        click.echo(jsonl_writer.END)
     if total is None and not written:
         warn("No session matches the filters.")
     if stripped:

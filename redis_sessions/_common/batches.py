@@ -1,11 +1,14 @@
-"""Does long work in batches, so that the event loop serves others in between."""
+"""Does long work in batches, so that the event loop, or Redis, serves others in between."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_SCRIPT_ITEMS = 500
+_SCRIPT_BYTES = 2**20
 
 
 async def in_batches(
@@ -18,3 +21,18 @@ async def in_batches(
         if len(items) > size:
             await asyncio.sleep(0)
     return results
+
+
+def script_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Each is small enough for one script. A larger item goes alone."""
+    batch: list[T] = []
+    room = _SCRIPT_BYTES
+    for item in items:
+        size = size_of(item)
+        if batch and (size > room or len(batch) == _SCRIPT_ITEMS):
+            yield batch
+            batch, room = [], _SCRIPT_BYTES
+        batch.append(item)
+        room -= size
+    if batch:
+        yield batch

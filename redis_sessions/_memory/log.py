@@ -2,12 +2,13 @@
 
 import contextlib
 import json
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from .._backend import Backend
 from .._codec.envelope import Binding
 from .._codec.events import Document
 from .._codec.values import pack, unpack
+from .._common.batches import script_batches
 from .._common.limits import check_size
 from .._store import origins
 from .._store.executor import failing_as
@@ -24,7 +25,7 @@ from .calls import (
 )
 from .items import DELETED, DIRECT, ENTRY, STAMP_LENGTH, Item, LogPage, Watermark
 
-_BATCH_ITEMS, _BATCH_BYTES = 500, 2**20
+_BATCH_ITEMS = 500
 _START = Watermark()
 
 
@@ -88,7 +89,7 @@ class MemoryLog:
         batches: list[tuple[Sequence[Undone], Sequence[Addition]]] = [
             (undone[at : at + _BATCH_ITEMS], ()) for at in range(0, len(undone), _BATCH_ITEMS)
         ]
-        batches += [((), batch) for batch in _batched(additions)]
+        batches += [((), new) for new in script_batches(additions, lambda a: len(a.item.body))]
         if not batches and self._backend.client.waits_for_replicas:
             batches = [((), ())]  # what the caller found stored may not have reached a replica
         executor, added = self._backend.executor, 0
@@ -123,16 +124,3 @@ def _state_in(states: dict[str, str] | None, session: str) -> str:
     if states is None or (DIRECT in states and session != DIRECT):
         return DELETED
     return states.get(session, ABSENT)
-
-
-def _batched(additions: Sequence[Addition]) -> Iterator[list[Addition]]:
-    batch: list[Addition] = []
-    size = 0
-    for addition in additions:
-        batch.append(addition)
-        size += len(addition.item.body)
-        if len(batch) == _BATCH_ITEMS or size >= _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

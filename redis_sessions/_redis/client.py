@@ -186,7 +186,7 @@ class Client:
             async with asyncio.timeout(request.deadline.left()):
                 address = await self.topology.primary(request.slot)
         pools = self._urgent_pools if request.deadline.is_urgent else self._pools
-        node = pools.existing(address) or await pools.node(address)
+        node = await pools.node(address)
         if node.permits.locked():
             # Time in the queue counts against the call, not against this attempt.
             async with asyncio.timeout(request.deadline.left()):

@@ -53,10 +53,6 @@ class Pools:
         self._nodes: dict[asyncio.AbstractEventLoop, dict[Address, NodePool]] = defaultdict(dict)
         self._closers: dict[asyncio.AbstractEventLoop, AsyncGenerator[None]] = {}
 
-    def existing(self, address: Address) -> NodePool | None:
-        nodes = self._nodes.get(asyncio.get_running_loop())
-        return nodes.get(address) if nodes else None
-
     async def node(self, address: Address) -> NodePool:
         loop = asyncio.get_running_loop()
         if loop not in self._closers:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-from .jsonl import entities_in
+from .jsonl_reader import entities_in
 from .model import Entity, SessionEntity, cause_of
 
 MAX_RECORD_MB = 64
@@ -85,51 +85,35 @@ def _check_event_count(record: dict[str, Any], limit: int) -> None:
 
 def _values(name: str, text: TextIO, max_mb: int) -> Iterator[tuple[int, Any]]:
     """Each JSON value and the line that it starts on. JSON Lines are read one at a time."""
-    number, one_a_line = 1, False
-    limit = max_mb * 10**6
-
-    def check_size(record: str) -> None:
-        if excess := _excess(record, max_mb):
-            raise BadFileError(name, number, f"The record {excess}; {_REMEDY}")
-
+    number, limit = 1, max_mb * 10**6
     try:
-        while line := text.readline(limit + 1):
-            check_size(line)
-            if not line.isspace():
-                try:
-                    yield number, json.loads(line)
-                except json.JSONDecodeError as error:
-                    if one_a_line or error.pos < len(line.rstrip()):
-                        raise BadFileError(name, number, _syntax(error)) from None
-                    rest = text.read(limit + 1 - len(line))
-                    if rest.lstrip("\r\n").startswith('{"'):  # JSON Lines, the first cut short
-                        raise BadFileError(name, number, _syntax(error)) from None
-                    check_size(whole := line + rest)
-                    yield from _indented_values(name, number, whole)
-                one_a_line = True
+        while record := text.readline(limit + 1):
+            if record.strip() in ("{", "["):  # an indented file
+                record += text.read(limit + 1 - len(record))
+            if excess := _excess(record, max_mb):
+                raise ValueError(f"The record {excess}; {_REMEDY}")
+            record = record.rstrip()
+            start = end = 0
+            while found := _NOT_BLANK.search(record, end):
+                number, start = number + record.count("\n", start, found.start()), found.start()
+                value, end = json.JSONDecoder().raw_decode(record, start)
+                yield number, value
             number += 1
+    except json.JSONDecodeError as error:
+        line = number + error.doc.count("\n", start, error.pos)
+        raise BadFileError(name, line, _syntax(error)) from None
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(error.encoding, "ignore")
         cause = f"The text is not valid {error.encoding.upper()}; save the file as UTF-8"
         raise BadFileError(name, number + before.count("\n"), cause) from None
     except RecursionError:
         raise BadFileError(name, number, "The JSON is nested too deeply") from None
-    except BadFileError:
-        raise
-    except ValueError as error:  # Python's limit on an integer's digits
-        raise BadFileError(name, number, str(error).partition(";")[0]) from None
-
-
-def _indented_values(name: str, first_line: int, text: str) -> Iterator[tuple[int, Any]]:
-    start, end, line = 0, 0, first_line
-    while found := _NOT_BLANK.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
-        try:
-            value, end = json.JSONDecoder().raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise BadFileError(name, first_line + error.lineno - 1, _syntax(error)) from None
-        yield line, value
+    except ValueError as error:  # our limit, or Python's on an integer's digits
+        raise BadFileError(name, number, str(error).partition("; use sys")[0]) from None
 
 
 def _syntax(error: json.JSONDecodeError) -> str:
-    return f"Not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    cause = f"Not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    if error.pos == len(error.doc) and error.lineno == 1:
+        return f"{cause}. A record takes one line, unless its first line has only {{"
+    return cause

@@ -7,6 +7,7 @@ from typing import Any
 from .._backend import Backend
 from .._codec.events import Document, with_delta
 from .._codec.values import canonical, pack
+from .._common.batches import script_batches
 from .._common.limits import check_size
 from .._sessions.drafts import digest_of
 from .._sessions.read import event_binding
@@ -94,7 +95,7 @@ class Importer:
     async def put_state(self, entity: StateEntity) -> dict[str, Result]:
         owner, results = self._checked_owner(entity), dict[str, Result]()
         stored = await self._state.read(owner)
-        for items in staging.slices(entity.state.items(), lambda item: len(pack(item[1]))):
+        for items in script_batches(entity.state.items(), lambda item: len(pack(item[1]))):
             while True:
                 outcomes = {key: _outcome(stored.get(key), key, entity) for key, _ in items}
                 # An equal value is written too: its date keeps an older import from undoing it.
@@ -143,7 +144,7 @@ class Importer:
             notice = records.notice(owner, "session_deleted", "session")
             changes.append(Change("session", notice, [], []))
         edits = (Edit(key, value) for key, value in entity.state.items())
-        batches = list(staging.slices(edits, lambda edit: len(pack(edit.value)))) or [[]]
+        batches = list(script_batches(edits, lambda edit: len(pack(edit.value)))) or [[]]
         for number, batch in enumerate(batches):
             changes += records.changes(owner, write_id, cause, batch, creates_session=number == 0)
         events = [

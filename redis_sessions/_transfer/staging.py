@@ -1,19 +1,15 @@
 """Stores a whole session from elsewhere: in slices that no reader sees, then all at once."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from .._common.batches import script_batches
 from .._common.errors import StoreUnavailableError
 from .._redis.client import Client
 from .._store.calls import Key, ScriptCall
 from .._store.executor import Executor, failing_as
 from .._store.keys import Owner
 from .._store.types import Change, StoredEvent
-
-T = TypeVar("T")
-
-_SLICE_ITEMS = 500
-_SLICE_BYTES = 2**20
 
 
 class StageEvents(ScriptCall):
@@ -54,21 +50,6 @@ class StagedSession(NamedTuple):
     copied_at: float
 
 
-def slices(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
-    """Each is small enough for one script. A larger item goes alone."""
-    batch: list[T] = []
-    room = _SLICE_BYTES
-    for item in items:
-        size = size_of(item)
-        if batch and (size > room or len(batch) == _SLICE_ITEMS):
-            yield batch
-            batch, room = [], _SLICE_BYTES
-        batch.append(item)
-        room -= size
-    if batch:
-        yield batch
-
-
 async def import_session(
     executor: Executor, owner: Owner, session: StagedSession, *, replacing: str
 ) -> bool:
@@ -76,7 +57,7 @@ async def import_session(
     staged_events = Key(owner.key(f"staging:{session.write_id}:events"))
     staged_digests = Key(owner.key(f"staging:{session.write_id}:digests"))
     count = 0
-    for events in slices(session.events, lambda event: len(event.payload)):
+    for events in script_batches(session.events, lambda event: len(event.payload)):
         staging = StageEvents(
             staged_events=staged_events,
             staged_digests=staged_digests,

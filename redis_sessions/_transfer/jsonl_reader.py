@@ -1,94 +1,79 @@
-"""The records of an export. docs/migration.md describes them."""
+"""Reads the records of an export. docs/migration.md describes them."""
 
-import json
 import math
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from google.adk.events import Event
+from google.adk.memory.memory_entry import MemoryEntry
 from google.adk.sessions import Session
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
-from .._codec.events import Document
+from .._codec.events import Document, model_from
 from .._codec.values import pack, unpack
-from .._state.secrets import without_secrets
-from . import jsonl_companions
-from .json_forms import EVENT, NO_BYTES, from_plain, from_tagged, needs_tags, tagged, to_json
+from .._memory.items import digest
+from .json_forms import EVENT, from_plain, from_tagged
 from .model import (
     ArtifactEntity,
     Entity,
     MemoryEntity,
-    SessionEntity,
-    StateEntity,
+    MemoryItem,
     session_entity,
     shared_entities_in,
     shared_entity,
 )
 from .saved_sessions import EVENT_FIELDS, LEAST_MILLISECONDS, in_seconds, read_saved, warn_once
 
-_FORMATS = 1, 2
+FORMATS = 1, 2
 """The first had no artifacts and no memory."""
-START = json.dumps({"type": "export", "format": _FORMATS[-1]})
-END = json.dumps({"type": "end"})
 
 _CAMEL_CASE_FIELDS = EVENT_FIELDS - Event.model_fields.keys()
 _SESSION_FIELDS = {"id", "app_name", "user_id", "last_update_time", "state", "events"}
+_Digest = Annotated[str, Field(pattern=r"^([0-9a-f]{20}|-{20})$")]
 
 
-class _StateLine(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    type: Literal["state"]
-    copied_at: FiniteFloat
+class _Line(BaseModel, extra="forbid"):
+    type: str
     lacks_secrets: bool = False
+
+
+class _StateLine(_Line):
+    copied_at: FiniteFloat
     app_name: str
     user_id: str | None
     state: dict[str, Any]
 
 
-class _SessionLine(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    type: Literal["session"]
+class _SessionLine(_Line):
     copied_at: FiniteFloat
     ttl_ms: Annotated[int, Field(ge=0, lt=10**13)] | None = None
-    lacks_secrets: bool = False
     session: dict[str, Any]
 
 
-def leave_out_secrets(entity: Entity) -> Entity:
-    """Gives back the same object if it has none."""
-    if isinstance(entity, ArtifactEntity | MemoryEntity):
-        return jsonl_companions.leave_out_secrets(entity)
-    state = without_secrets(entity.state)
-    if isinstance(entity, StateEntity):
-        return entity if state is entity.state else entity._replace(state=state, lacks_secrets=True)
-    events = without_secrets(entity.events)
-    if state is entity.state and events is entity.events:
-        return entity
-    return entity._replace(state=state, events=events, lacks_secrets=True)
+class _ArtifactLine(_Line, strict=True):
+    app_name: str
+    user_id: str
+    session_id: str | None
+    filename: str
+    version: Annotated[int, Field(ge=0)]
+    part: dict[str, Any]
+    create_time: FiniteFloat
+    mime_type: str | None
+    custom_metadata: dict[str, Any]
 
 
-def session_fields(entity: SessionEntity) -> dict[str, Any]:
-    ids = {"id": entity.session, "app_name": entity.app, "user_id": entity.user}
-    return ids | {"last_update_time": entity.time, "state": entity.state, "events": entity.events}
+class _Item(BaseModel, extra="forbid", strict=True):
+    kind: Literal["entry", "anchor", "deleted"]
+    id: _Digest
+    session: _Digest
+    invocation: _Digest
+    entry: dict[str, Any] | None
 
 
-def to_line(entity: Entity) -> str:
-    if isinstance(entity, ArtifactEntity | MemoryEntity):
-        return to_json(tagged(jsonl_companions.record_of(entity)) | {"tagged": True})
-    record: dict[str, Any]
-    has_tags = needs_tags(entity.state, NO_BYTES)
-    if isinstance(entity, StateEntity):
-        state = {key.partition(":")[2]: value for key, value in entity.state.items()}
-        record = {"type": "state", "app_name": entity.app, "user_id": entity.user, "state": state}
-    else:
-        record = {"type": "session", "session": session_fields(entity)}
-        record |= {} if entity.ttl == "default" else {"ttl_ms": int(entity.ttl)}
-        has_tags |= any(needs_tags(e, EVENT) or not _looks_stored(e) for e in entity.events)
-    record |= {"lacks_secrets": True} if entity.lacks_secrets else {}
-    record |= {"copied_at": entity.copied_at}
-    return to_json(tagged(record) | {"tagged": True} if has_tags else record)
+class _MemoryLine(_Line, strict=True):
+    app_name: str
+    user_id: str
+    items: list[_Item]
 
 
 def entities_in(record: dict[str, Any]) -> Iterator[Entity]:
@@ -114,11 +99,11 @@ def entities_in(record: dict[str, Any]) -> Iterator[Entity]:
         case "artifact" | "memory" if not has_tags:
             raise ValueError(f'A record of type {kind!r} must have "tagged": true')
         case "artifact":
-            yield jsonl_companions.artifact_in(record)
+            yield _artifact_in(record)
         case "memory":
-            yield jsonl_companions.memory_in(record)
+            yield _memory_in(record)
         case "export":
-            if record.get("format") not in _FORMATS:
+            if record.get("format") not in FORMATS:
                 raise ValueError("This release reads exports of format 1 or 2; upgrade it")
         case "end":
             pass
@@ -149,11 +134,11 @@ def _was_exported(session: dict[str, Any], has_tags: bool) -> bool:
     return (
         session.keys() == _SESSION_FIELDS
         and isinstance(session["events"], list)
-        and all(isinstance(e, dict) and (has_tags or _looks_stored(e)) for e in session["events"])
+        and all(isinstance(e, dict) and (has_tags or looks_stored(e)) for e in session["events"])
     )
 
 
-def _looks_stored(event: Document) -> bool:
+def looks_stored(event: Document) -> bool:
     return "timestamp" in event and _CAMEL_CASE_FIELDS.isdisjoint(event)
 
 
@@ -173,3 +158,32 @@ def _check_stored(event: Document) -> None:
             if problem["type"] != "extra_forbidden":
                 name = ".".join(step for step in problem["loc"] if isinstance(step, str))
                 warn_once("This version of ADK cannot load the event field %r; it is kept.", name)
+
+
+def _artifact_in(record: dict[str, Any]) -> ArtifactEntity:
+    line = _ArtifactLine.model_validate(record)
+    ids = line.app_name, line.user_id, line.session_id, line.filename, line.version
+    details = line.create_time, line.mime_type, line.custom_metadata
+    return ArtifactEntity(*ids, line.part, *details, line.lacks_secrets)
+
+
+def _memory_in(record: dict[str, Any]) -> MemoryEntity:
+    line = _MemoryLine.model_validate(record)
+    items = [MemoryItem(**dict(item)) for item in line.items]
+    for item in items:
+        if (item.kind == "entry") != (item.entry is not None):
+            raise ValueError("A memory item has an entry if, and only if, its kind is 'entry'")
+        if item.entry is not None:
+            _check_entry(item.id, item.entry)
+    return MemoryEntity(line.app_name, line.user_id, items, line.lacks_secrets)
+
+
+def _check_entry(id: str, entry: dict[str, Any]) -> None:
+    """One that cannot be indexed would fail every search of its user, and must be deletable."""
+    match entry:
+        case {"id": str(name), "content": {"parts": list(parts)}} if digest(name) == id and all(
+            isinstance(part, dict) and isinstance(part.get("text", ""), str) for part in parts
+        ):
+            model_from(unpack(pack(entry)), MemoryEntry)
+        case _:
+            raise ValueError("A memory entry needs content with parts, and the id of its item")
