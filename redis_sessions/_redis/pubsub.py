@@ -131,7 +131,7 @@ class _Subscriber:
         try:
             async with asyncio.TaskGroup() as group:
                 for part in self._receive, self._keep_subscribed, self._keep_probing:
-                    group.create_task(part(connection), name=f"pub/sub {part.__name__}")
+                    group.create_task(part(connection), name=f"redis-sessions: {part.__name__}")
         finally:
             await connection.close()
 

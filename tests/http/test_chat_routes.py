@@ -6,6 +6,7 @@ import uuid
 
 import httpx
 import pytest
+from fastapi.responses import PlainTextResponse
 from fastapi.testclient import TestClient
 from google.adk.cli.api_server import RunAgentRequest
 from google.adk.cli.fast_api import get_fast_api_app
@@ -296,3 +297,46 @@ async def test_a_turn_outlasts_an_outage_between_two_of_its_writes(server, tmp_p
         (tmp_path / "go").touch()
         (last,) = [line async for line in lines if line]
     assert "ended" in last
+
+
+@both_routes
+async def test_under_abort_a_disconnect_is_an_ordinary_cancel(service, path):
+    request = {"json": gated_request(), "headers": {"Idempotency-Key": "k"}}
+    async with served(service, on_disconnect="abort") as client:
+        async with service.turn(**GATED):
+            leaving = asyncio.create_task(client.post(path, **request))
+            await reaches(client, "queued")
+            leaving.cancel()
+            await reaches(client, "cancelled")
+        assert "cancelled" in failure_in(await client.post(path, **request))
+    assert await transcript(service) == []
+
+
+async def test_an_agents_error_is_reported_in_its_own_words():
+    words = "Disk full, nothing was written to report.v2.csv"
+    async with in_process(embedded_app()) as client:
+        await client.post(VARIED, json={"sessionId": "s1"})
+        reply = await client.post("/run_sse", json=run_request(f"fail {words}", appName="varied"))
+        (run,) = (await client.get(f"{VARIED}/s1/runs")).json()
+    assert failure_in(reply) == run["error"] == f"OSError: {words}"
+
+
+async def test_an_agents_error_reaches_the_apps_own_handler():
+    app = embedded_app()
+    app.add_exception_handler(OSError, lambda _, error: PlainTextResponse(str(error), 507))
+    async with in_process(app) as client:
+        await client.post(VARIED, json={"sessionId": "s1"})
+        reply = await client.post("/run", json=run_request("fail full", appName="varied"))
+    assert (reply.status_code, reply.text) == (507, "full")
+
+
+@both_routes
+async def test_a_retry_on_another_replica_learns_of_the_same_failure(extremes, path):
+    first, second = (extremes.service(max_event_bytes=1000) for _ in range(2))
+    await first.create_session(**GATED | {"app_name": "varied"})
+    body = run_request("large 1001", appName="varied")
+    async with served(first) as a, served(second) as b:
+        replies = [await r.post(path, json=body, headers={"Idempotency-Key": "k"}) for r in (a, b)]
+    assert {each.status_code for each in replies} == {413 if path == "/run" else 200}
+    assert failure_in(replies[0]) == failure_in(replies[1])
+    assert "max_event_bytes" in failure_in(replies[1])

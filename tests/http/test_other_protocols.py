@@ -101,3 +101,14 @@ async def test_a_synchronous_run_waits_for_the_turn(server, service):
         await has_a_waiter(server)
         assert await transcript(service) == []
     assert texts(await running) == ["began", "ended"]
+
+
+async def test_an_a2a_message_is_a_run_that_any_replica_can_stop(server, service, tmp_path):
+    runs = "/apps/gated/users/{user_id}/sessions/{session_id}/runs".format(**CONTEXT)
+    async with served(service, a2a=True) as a, served(RedisSessionService(server.url)) as b:
+        sending = asyncio.create_task(send(a, tmp_path / "never"))
+        await context_began(service)
+        (run,) = (await b.get(runs)).json()
+        assert (await b.post(f"{runs}/{run['id']}/cancel")).json()["status"] == "cancelled"
+        assert state_of(await sending) == "failed"
+        assert state_of(await send(a, OPEN_GATE)) == "completed"

@@ -17,10 +17,10 @@ from support.serving import (
     began,
     event_stream,
     gated_request,
+    live,
     served,
     transcript,
 )
-from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
 from redis_sessions import RedisSessionService, TurnTimeoutError
@@ -53,11 +53,6 @@ async def is_free(service):
             return True
     except TurnTimeoutError:
         return False
-
-
-def live(client):
-    url = client.base_url.copy_with(scheme="ws", path="/run_live", params=GATED)
-    return connect(str(url), proxy=None)
 
 
 async def test_a_wait_that_times_out_is_409_on_each_route_that_appends(service):

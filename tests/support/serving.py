@@ -7,6 +7,7 @@ from pathlib import Path
 
 import httpx
 import uvicorn
+from websockets.asyncio.client import connect
 
 from redis_sessions.server import create_app
 from support.agents import run_request
@@ -36,8 +37,8 @@ async def began(service, **ids):
 
 
 @contextlib.asynccontextmanager
-async def served(service, **options):
-    """Runs `create_app` in this process; gives a client."""
+async def served(service, is_stopped_in_full=False, **options):
+    """Runs `create_app` in this process; gives a client. By default its lifespan never ends."""
     app = create_app(service=service, use_local_storage=False, **{"agents_dir": AGENTS} | options)
     port = free_port()
     server = uvicorn.Server(uvicorn.Config(app, HOST, port, log_config=None))
@@ -48,7 +49,7 @@ async def served(service, **options):
         async with httpx.AsyncClient(base_url=url, timeout=30, trust_env=False) as client:
             yield client
     finally:
-        server.should_exit = server.force_exit = True
+        server.should_exit, server.force_exit = True, not is_stopped_in_full
         await running
 
 
@@ -95,3 +96,8 @@ async def reaches(client, *wanted, **where):
         return await statuses(client, **where) == list(wanted)
 
     await eventually(has_reached)
+
+
+def live(client):
+    url = client.base_url.copy_with(scheme="ws", path="/run_live", params=GATED)
+    return connect(str(url), proxy=None)

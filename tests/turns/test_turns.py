@@ -2,6 +2,7 @@ import asyncio
 import contextvars
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from google.adk.errors import StaleSessionError
@@ -300,3 +301,43 @@ async def test_a_lost_turn_does_not_stop_delete_user_halfway(backend):
     assert erased
     assert (await service.list_sessions(**USER)).sessions == []
     assert await service.get_user_state(**USER) == {}
+
+
+def in_another_thread(coroutine):
+    """The event loop is blocked until it has ended."""
+    with ThreadPoolExecutor() as threads:
+        return threads.submit(asyncio.run, coroutine).result()
+
+
+async def test_a_blocked_event_loop_loses_neither_the_turn_nor_its_place(server):
+    service, rival, order = RedisSessionService(server.url), RedisSessionService(server.url), []
+
+    async def wait_then_note(name, lease):
+        async with service.turn(**SESSION, lease=lease):
+            order.append(name)
+
+    async def try_to_take_over():
+        with pytest.raises(TurnTimeoutError):
+            async with rival.turn(**SESSION, wait=2.5):
+                pytest.fail("the lease ran out")
+        (key,) = server.admin.keys("*:turn:" + "?" * 32)
+        ends = [int(end) for name, end in server.admin.hgetall(key).items() if name != b"holder"]
+        assert len(ends) == 3 and min(ends) > 1000 * server.admin.time()[0]
+
+    async with asyncio.TaskGroup() as tasks, service.turn(**SESSION, lease=1):
+        for count, waiter in enumerate([("brief", 1), ("patient", 600)], 1):
+            tasks.create_task(wait_then_note(*waiter))
+            await eventually(
+                lambda n=count: sum(map(server.admin.zcard, server.admin.keys("*:queue"))) == n
+            )
+        in_another_thread(try_to_take_over())
+    assert order == ["brief", "patient"]
+
+
+async def test_a_turn_whose_event_loop_was_closed_under_it_lapses(server):
+    service, loop = RedisSessionService(server.url), asyncio.new_event_loop()
+    abandoned = service.turn(**SESSION, lease=0.4)
+    await asyncio.to_thread(loop.run_until_complete, abandoned.__aenter__())
+    loop.close()
+    async with service.turn(**SESSION, wait=10):
+        assert await service.create_session(**USER, session_id="other")

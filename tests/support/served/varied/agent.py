@@ -1,5 +1,8 @@
 """An agent that gives the kind of output which the message names."""
 
+import asyncio
+from pathlib import Path
+
 from google.adk.agents import BaseAgent
 from google.adk.events import Event, EventActions
 from google.genai import types
@@ -17,6 +20,8 @@ class Varied(BaseAgent):
         match ctx.user_content.parts[0].text.split():
             case ["fail"]:
                 raise RuntimeError("out of milk")
+            case ["fail", *words]:
+                raise OSError(" ".join(words))
             case ["config"]:
                 config = ctx.run_config
                 tier = getattr(config, "service_tier", None)
@@ -30,9 +35,13 @@ class Varied(BaseAgent):
                 yield say(types.Part(function_call=call))
             case ["large", size]:
                 yield say("x" * int(size))
-            case ["chunks", count, size]:
+            case ["chunks", count, size, *gates]:
                 for _ in range(int(count)):
                     yield say("x" * int(size), partial=True)
+                for gate in gates:
+                    yield say("waiting")
+                    while not Path(gate).exists():
+                        await asyncio.sleep(0.01)
         yield say("ended")
 
 
