@@ -10,10 +10,12 @@ import functools
 import importlib
 import inspect
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from google.adk.agents.invocation_context import InvocationContext
+from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.events import Event
 from google.adk.memory import BaseMemoryService
 from google.adk.runners import Runner
@@ -23,7 +25,75 @@ if TYPE_CHECKING:
     from fastapi import FastAPI
     from google.adk.cli.api_server import ApiServer
 
-# The Runner
+T = TypeVar("T")
+
+# Names that ADK uses in what it stores and reports
+
+CONFIRMATION_CALL = "adk_request_confirmation"
+CREDENTIAL_CALL = "adk_request_credential"
+INPUT_CALL = "adk_request_input"
+SPAN_ATTRIBUTE_PREFIX = "gcp.vertex.agent."
+TOKEN_CACHE_SUFFIXES = ("_token_cache", "_existing_exchanged_credential")
+"""Of the state keys in which its Google Cloud tools and its OpenAPI tool keep their tokens."""
+BOOKKEEPING_PREFIXES = (
+    *("_adk", "adk_oauth_", "_code_execut", "_vmaas_", "_antigravity_", "model_consult:"),
+    *("grounding:session_fact:", "grounding:turn_fact:"),
+    *("multimodal_tool_results_plugin:", "PARTS_RETURNED_BY_TOOLS_ID"),
+)
+BOOKKEEPING_SUFFIX = ":pending_delta"
+"""These two are of the state keys that its tools and plugins keep for themselves."""
+LOCAL_SERVICES = {
+    "InMemoryArtifactService": "in this process",
+    "InMemoryMemoryService": "in this process",
+    "FileArtifactService": "on disk",
+    "PerAgentFileArtifactService": "on disk",
+    "SqliteMemoryService": "in SQLite",
+}
+"""Where each keeps its data. By name, as some are private, and some are not in every version."""
+
+
+def v0_event_columns() -> list[str]:
+    """Of the first schema of its database service."""
+    from google.adk.sessions.schemas.v0 import StorageEvent
+
+    return [column.name for column in StorageEvent.__table__.columns]
+
+
+# Sessions and the Runner
+
+_MARKER = "_storage_update_marker"
+
+
+def marker_of(session: Session) -> str | None:
+    """The text that a session service may keep on a Session. ADK's copies and wrappers keep it."""
+    return (session.__pydantic_private__ or {}).get(_MARKER)
+
+
+def set_marker(session: Session, text: str) -> None:
+    session.__pydantic_private__[_MARKER] = text  # type: ignore[index]
+
+
+def on_call_stack(kind: type[T]) -> Iterator[T]:
+    """The values of that type in those of ADK's functions that led to this call, nearest first.
+
+    ADK's interfaces pass a service only ids or bare values, and not what they belong to.
+    """
+    return (value for value in _locals_on_call_stack() if isinstance(value, kind))
+
+
+def session_in_use() -> Session | None:
+    """That of the invocation, or of the tool's or callback's context, which made this call."""
+    for value in _locals_on_call_stack():
+        if isinstance(value, InvocationContext | ReadonlyContext):
+            return value.session
+    return None
+
+
+def _locals_on_call_stack() -> Iterator[object]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__", "").startswith("google.adk."):
+            yield from [*frame.f_locals.values()]
 
 
 def abort_argument(runner: Runner, signal: asyncio.Event) -> dict[str, Any]:

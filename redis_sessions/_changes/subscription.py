@@ -26,7 +26,7 @@ logger = logging.getLogger("redis_sessions")
 _BUFFER_CHANGES = 256
 _BUFFER_BYTES = 2**20
 _CHECK_SECONDS = 2.0
-_POSITIONS = TypeAdapter(list[Checkpoint])
+_CHECKPOINTS = TypeAdapter(list[Checkpoint])
 
 
 class _Buffered(NamedTuple):
@@ -50,7 +50,7 @@ class Subscription:
         self._subject: tuple[object, ...] = ("changes", owner.app, owner.user, len(self._feeds))
         if owner.session is not None:
             self._subject += (owner.session,)
-        self._positions: list[Checkpoint] = []
+        self._checkpoints: list[Checkpoint] = []
         self._buffer: deque[_Buffered] = deque()
         self._buffered_bytes = 0
         self._behind: set[int] = set()
@@ -64,7 +64,9 @@ class Subscription:
     @property
     def cursor(self) -> str:
         """Resumes behind the last change handed out. It advances while all is quiet."""
-        return to_cursor(self._subject, self._buffer[0].before if self._buffer else self._positions)
+        return to_cursor(
+            self._subject, self._buffer[0].before if self._buffer else self._checkpoints
+        )
 
     def __aiter__(self) -> Self:
         return self
@@ -99,8 +101,8 @@ class Subscription:
 
     async def _start_from(self, after: str | None) -> None:
         if after is not None:
-            self._positions = from_cursor(self._subject, after, _POSITIONS)
-            if len(self._positions) != len(self._feeds):
+            self._checkpoints = from_cursor(self._subject, after, _CHECKPOINTS)
+            if len(self._checkpoints) != len(self._feeds):
                 raise ValueError("The cursor is not valid: it came from a different query")
         for group in self._by_partition(range(len(self._feeds))):
             if after is not None:
@@ -109,14 +111,14 @@ class Subscription:
             readings = await read_feeds(self._backend, [(self._feeds[i], "") for i in group])
             for index, reading in zip(group, readings, strict=True):
                 self._note_lifetimes(index, reading)
-                self._positions.append(Checkpoint(reading.last_mark, reading.now))
+                self._checkpoints.append(Checkpoint(reading.last_mark, reading.now))
 
     def _hear(self, channel: bytes, message: bytes) -> None:
         index = self._channels[channel]
         # What cannot be read here is read from the stream, where a real fault will show.
         with contextlib.suppress(Exception):
             entry = FeedEntry.from_message(message)
-            if self._ending or self._positions[index].has_passed(entry):
+            if self._ending or self._checkpoints[index].has_passed(entry):
                 return
             if entry.previous == NO_MARK or index in self._held:
                 self._hold(index, entry)
@@ -134,8 +136,10 @@ class Subscription:
         self._lifetimes[index] = self._lifetimes[index]._replace(writers=reading.writers_ttls)
 
     def _shortest_lifetime(self) -> int:
-        pairs = zip(self._lifetimes, self._positions, strict=True)
-        return min(each.shortest_since(position.confirmed - each.own) for each, position in pairs)
+        pairs = zip(self._lifetimes, self._checkpoints, strict=True)
+        return min(
+            each.shortest_since(checkpoint.confirmed - each.own) for each, checkpoint in pairs
+        )
 
     def _resume(self, channel: bytes) -> None:
         self._fall_behind([self._channels[channel]])
@@ -174,19 +178,19 @@ class Subscription:
                     return self._end(error)
 
     async def _catch_up(self, group: list[int]) -> None:
-        asked = [self._positions[index] for index in group]
-        wanted = [(self._feeds[index], self._positions[index].entry_id) for index in group]
+        asked = [self._checkpoints[index] for index in group]
+        wanted = [(self._feeds[index], self._checkpoints[index].entry_id) for index in group]
         held = set(self._held)
         readings = await read_feeds(self._backend, wanted)
-        for index, position, reading in zip(group, asked, readings, strict=True):
+        for index, checkpoint, reading in zip(group, asked, readings, strict=True):
             self._note_lifetimes(index, reading)
-            if reading.entries and self._positions[index] == position and index not in held:
+            if reading.entries and self._checkpoints[index] == checkpoint and index not in held:
                 self._backend.pubsub.doubt()  # it has not brought these
             if index in held:  # so the lifetimes were read after the first of them was written
                 for entry in self._held.pop(index):
-                    if not self._is_full() and not self._positions[index].has_passed(entry):
+                    if not self._is_full() and not self._checkpoints[index].has_passed(entry):
                         self._accept(index, entry)
-            if not self._absorb(index, reading, moved=self._positions[index] != position):
+            if not self._absorb(index, reading, moved=self._checkpoints[index] != checkpoint):
                 raise FeedGapError(
                     "Changes may have been missed: the record no longer reaches back to this "
                     "position, or Redis lost it. Subscribe afresh, then reload the state."
@@ -194,32 +198,32 @@ class Subscription:
 
     def _absorb(self, index: int, reading: FeedReading, *, moved: bool) -> bool:
         """False for a gap. `moved` says that pub/sub advanced this feed during the read."""
-        if self._positions[index].is_too_old(reading.now, self._lifetimes[index]):
+        if self._checkpoints[index].is_too_old(reading.now, self._lifetimes[index]):
             return False
         for entry in reading.entries:
             if self._is_full():
                 self._fall_behind([index])
                 return True
-            if not self._positions[index].has_passed(entry) and not self._accept(index, entry):
+            if not self._checkpoints[index].has_passed(entry) and not self._accept(index, entry):
                 return False
         if reading.entries and reading.entries[-1].mark != reading.last_mark:
             self._fall_behind([index])
-        elif confirmed := self._positions[index].confirm(reading, self._lifetimes[index]):
-            self._positions[index] = confirmed
+        elif confirmed := self._checkpoints[index].confirm(reading, self._lifetimes[index]):
+            self._checkpoints[index] = confirmed
         elif not moved:
             return False
         return True
 
     def _accept(self, index: int, entry: FeedEntry) -> bool:
-        position = self._positions[index].step(entry, self._lifetimes[index])
-        if position is None or entry.notice is None:
+        checkpoint = self._checkpoints[index].step(entry, self._lifetimes[index])
+        if checkpoint is None or entry.notice is None:
             return False
         notice, size = self._records.read_notice(self._owner.app, entry.source, entry.notice)
         overwritten = json.loads(entry.overwritten)
-        before = tuple(self._positions)
-        self._positions[index] = position
+        before = tuple(self._checkpoints)
+        self._checkpoints[index] = checkpoint
         if not entry.is_erased and self._wants(notice):
-            cursor = to_cursor(self._subject, self._positions)
+            cursor = to_cursor(self._subject, self._checkpoints)
             change = StateChange(
                 app_name=self._owner.app, overwritten=overwritten, cursor=cursor, **notice
             )

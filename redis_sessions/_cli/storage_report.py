@@ -4,21 +4,13 @@ import asyncio
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from .. import _adk
 from .._backend import Backend
 from .._common.errors import RedisSessionsError
 from .._redis.primary import evicting_policy, replicas_in_sync
 from .display import say, warn
 
 _LONGEST_LOOK_SECONDS = 2
-
-# By name, as some of these classes are private to ADK, and some are not in every version.
-_LOCAL = {
-    "InMemoryArtifactService": "in this process",
-    "InMemoryMemoryService": "in this process",
-    "FileArtifactService": "on disk",
-    "PerAgentFileArtifactService": "on disk",
-    "SqliteMemoryService": "in SQLite",
-}
 
 
 class _Location(NamedTuple):
@@ -95,6 +87,6 @@ def _location(service: object) -> _Location:
         database = f" (database {endpoint.db})" if endpoint.db else ""
         return _Location(f"in Redis at {endpoint}{database}", is_local=False, backend=backend)
     for kind in type(service).__mro__:
-        if kind.__name__ in _LOCAL:
-            return _Location(_LOCAL[kind.__name__], is_local=True)
+        if kind.__name__ in _adk.LOCAL_SERVICES:
+            return _Location(_adk.LOCAL_SERVICES[kind.__name__], is_local=True)
     return _Location(f"in {type(service).__name__}", is_local=False)

@@ -100,7 +100,7 @@ class Attempt:
         if self._seconds_left() <= 0:
             return self._timed_out()
         obstacles = {
-            "its caller, its temp: keys or its run_config were only there": not claim.can_move,
+            "its caller, temp: keys or run_config were only in that process": not claim.can_move,
             f"so did those of all {MAX_ATTEMPTS} attempts": claim.run.attempt >= MAX_ATTEMPTS,
             "the app is not resumable": trail.has_begun and not is_resumable,
             "a node of its workflow would call a tool again": trail.has_begun

@@ -8,6 +8,7 @@ from google.adk.agents import BaseAgent, LlmAgent, SequentialAgent
 from google.adk.events import Event, EventActions
 from google.genai import types
 
+from .. import _adk
 from .request import RunRequest
 from .ticket import Claim
 
@@ -185,8 +186,8 @@ def _waits_for_person(open_call: OpenCall) -> bool:
 def _asked_about(call: types.FunctionCall) -> str | None:
     """The id of the tool call for which ADK asked for a confirmation or a credential."""
     match call.name, call.args:
-        case "adk_request_confirmation", {"originalFunctionCall": {"id": str(tool)}}:
+        case _adk.CONFIRMATION_CALL, {"originalFunctionCall": {"id": str(tool)}}:
             return tool
-        case "adk_request_credential", {"functionCallId": str(tool)}:
+        case _adk.CREDENTIAL_CALL, {"functionCallId": str(tool)}:
             return tool
     return None

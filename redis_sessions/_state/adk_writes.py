@@ -9,22 +9,16 @@ from google.adk.auth import AuthCredential
 from google.adk.events import Event
 from google.genai import types
 
-from .._common.call_stack import held_by_adk
+from .. import _adk
 from .records import TEMP_PREFIX
 from .secrets import holds_credential, is_token_cache
-
-_PREFIXES = (
-    *("_adk", "adk_oauth_", "_code_execut", "_vmaas_", "_antigravity_", "model_consult:"),
-    *("grounding:session_fact:", "grounding:turn_fact:"),
-    *("multimodal_tool_results_plugin:", "PARTS_RETURNED_BY_TOOLS_ID"),
-)
 
 
 def is_adks_own(key: str, value: Any) -> bool:
     """A token cache, a credential, or the bookkeeping of one of ADK's tools and plugins."""
     return (
-        key.removeprefix(TEMP_PREFIX).startswith(_PREFIXES)
-        or key.endswith(":pending_delta")
+        key.removeprefix(TEMP_PREFIX).startswith(_adk.BOOKKEEPING_PREFIXES)
+        or key.endswith(_adk.BOOKKEEPING_SUFFIX)
         or is_token_cache(key)
         or (key.startswith("adk_") and value is None)  # a credential that could not be had
         or isinstance(value, AuthCredential)
@@ -41,11 +35,13 @@ def assigns(event: Event, key: str) -> bool:
 
 def forwards_an_assignment(delta: object, key: str) -> bool:
     """For the delta of a child's event, which AgentTool is copying to the parent's state."""
-    return any(e.actions.state_delta is delta and assigns(e, key) for e in held_by_adk(Event))
+    return any(
+        e.actions.state_delta is delta and assigns(e, key) for e in _adk.on_call_stack(Event)
+    )
 
 
 def _is_of_custom_agent(event: Event) -> bool:
-    agent = getattr(next(held_by_adk(InvocationContext), None), "agent", None)
+    agent = getattr(next(_adk.on_call_stack(InvocationContext), None), "agent", None)
     author = agent.root_agent.find_agent(event.author) if isinstance(agent, BaseAgent) else None
     return author is not None and not hasattr(author, "output_key")
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import msgpack
 from google.adk.sessions import Session
 
+from .. import _adk
 from .._codec.values import pack, unpack
 
 ABSENT = ""
 UNKNOWN = "?"
 """The version of a key that a Session got from somewhere else. No stored version equals it."""
 
-_ATTRIBUTE = "_storage_update_marker"
 _TAG = "redis-sessions/1"
 
 Seen = tuple[str, bytes | None]
@@ -63,12 +63,10 @@ class Marker:
         return {key: (version, base) for key, version, base in entries}
 
     def put_on(self, session: Session) -> None:
-        text = f"{_TAG} {self.epoch} {self.last} {self.packed_seen}"
-        session.__pydantic_private__[_ATTRIBUTE] = text  # type: ignore[index]
+        _adk.set_marker(session, f"{_TAG} {self.epoch} {self.last} {self.packed_seen}")
 
     @classmethod
     def found_on(cls, session: Session) -> "Marker | None":
         """None also for the marker of another session service."""
-        text = (session.__pydantic_private__ or {}).get(_ATTRIBUTE)
-        tag, *fields = (text or "").split(" ", 3)
+        tag, *fields = (_adk.marker_of(session) or "").split(" ", 3)
         return cls(*fields) if tag == _TAG else None

@@ -6,18 +6,17 @@ from typing import Any
 
 from google.adk.auth.auth_credential import AuthCredentialTypes
 
+from .. import _adk
+
 MASK = "********"
 
 _PREFIXES = ("secret:", "user:secret:", "app:secret:", "temp:secret:")
-# Where ADK's Google Cloud tools and its OpenAPI tool keep their tokens.
-_SUFFIXES = ("_token_cache", "_existing_exchanged_credential")
 
 _AUTH_TYPES = tuple(
     spelling
     for each in AuthCredentialTypes
     for spelling in (each.value, each.name, each.name.lower())
 )
-_AUTH_CALL = "adk_request_credential"
 _CREDENTIAL_FIELDS = frozenset(
     {
         *("rawAuthCredential", "exchangedAuthCredential", "requestedAuthConfigs"),
@@ -25,12 +24,11 @@ _CREDENTIAL_FIELDS = frozenset(
     }
 )
 _STATE_FIELDS = frozenset({"state", "stateDelta", "state_delta"})
-_SPAN_ATTRIBUTES = "gcp.vertex.agent."
 _SIGNS = tuple(
     sign.encode()
     for sign in (
         "secret:",
-        *_SUFFIXES,
+        *_adk.TOKEN_CACHE_SUFFIXES,
         "authType",
         "auth_type",
         "AuthCredential",
@@ -64,7 +62,7 @@ def without_secret_state(value: Any, *, is_state: bool = False) -> Any:
         return value
     return {
         key: _span_attribute(item)
-        if key.startswith(_SPAN_ATTRIBUTES)
+        if key.startswith(_adk.SPAN_ATTRIBUTE_PREFIX)
         else without_secret_state(item, is_state=key in _STATE_FIELDS)
         for key, item in value.items()
         if not (is_secret(key, item) if is_state else _names_a_secret(key))
@@ -123,7 +121,7 @@ def _names_a_secret(key: str) -> bool:
 
 
 def is_token_cache(key: str) -> bool:
-    return key.endswith(_SUFFIXES)
+    return key.endswith(_adk.TOKEN_CACHE_SUFFIXES)
 
 
 def _is_credential(value: Any) -> bool:
@@ -133,7 +131,7 @@ def _is_credential(value: Any) -> bool:
 
 
 def _answers_auth_call(fields: dict[str, Any]) -> bool:
-    return fields.get("name") == _AUTH_CALL and "response" in fields
+    return fields.get("name") == _adk.CREDENTIAL_CALL and "response" in fields
 
 
 def holds_credential(value: Any) -> bool:

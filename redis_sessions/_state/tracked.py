@@ -1,13 +1,13 @@
 """A Session's state: a dict that tells its Tracker of each read and write."""
 
 import copy
+import sys
 import threading
 from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Self
 
 from google.adk.events import Event
 
-from .._common.call_stack import call_site
 from .._store.origins import Origin
 from .._store.types import Scope
 from .merge import MISSING
@@ -44,7 +44,7 @@ class TrackedState(dict[str, Any]):
         Writer.current()  # so that the tasks which this one starts know it as their ancestor
 
     def __getitem__(self, key: str) -> Any:
-        if (value := self._read(key, is_by_name=call_site() != self._copied_at)) is MISSING:
+        if (value := self._read(key, is_by_name=_call_site() != self._copied_at)) is MISSING:
             raise KeyError(key)
         return value
 
@@ -76,7 +76,7 @@ class TrackedState(dict[str, Any]):
         return super().__iter__()
 
     def keys(self) -> Any:
-        self._copied_at = call_site()
+        self._copied_at = _call_site()
         self._read_all()
         return super().keys()
 
@@ -159,3 +159,9 @@ class TrackedState(dict[str, Any]):
     def _read_all(self) -> None:
         with self._lock:
             self._tracker.read_all()
+
+
+def _call_site() -> object:
+    """Identifies the instruction that called the function which calls this."""
+    frame = sys._getframe(1).f_back
+    return frame and (frame.f_code, frame.f_lasti)

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from google.adk.sessions import Session
 
-from .._common import call_stack
+from .. import _adk
 from .calls import Key, ScriptCall
 from .executor import Executor
 from .keys import Owner
@@ -96,7 +96,7 @@ async def preconditions(
     executor: Executor, owner: Owner, also: Iterable[Origin] = ()
 ) -> list[Precondition]:
     """For a write to a user's data. Those that its script cannot reach are checked now."""
-    in_use = origin_of(call_stack.session_in_use())
+    in_use = origin_of(_adk.session_in_use())
     reachable = []
     for origin in (*([in_use] if in_use else (work.origin for work in _inherited())), *also):
         if origin.session.ids[:2] == owner.ids[:2]:
@@ -115,7 +115,7 @@ def _inherited() -> tuple[_Work, ...]:
 
 def _under_way() -> tuple[_Work, ...]:
     turns = [work for work in _works.get() if work.stage != "read"]
-    in_use = origin_of(call_stack.session_in_use()) if turns else None
+    in_use = origin_of(_adk.session_in_use()) if turns else None
     return tuple(work for work in turns if work.is_binding or work.origin == in_use)
 
 

@@ -15,6 +15,8 @@ from datetime import UTC, datetime
 from typing import Any
 from zoneinfo import ZoneInfo
 
+from .. import _adk
+
 logger = logging.getLogger("redis_sessions")
 
 TABLES = {
@@ -85,13 +87,11 @@ class SqlClone:
         self._database.commit()
 
     def _add_newer_columns(self) -> None:
-        from google.adk.sessions.schemas.v0 import StorageEvent
-
         if "actions" not in self._columns["events"]:
             raise ValueError("The source is not a session database of ADK's")
-        for column in StorageEvent.__table__.columns:
-            if column.name not in self._columns["events"]:
-                self._database.execute(f"ALTER TABLE events ADD COLUMN {column.name}")
+        for column in _adk.v0_event_columns():
+            if column not in self._columns["events"]:
+                self._database.execute(f"ALTER TABLE events ADD COLUMN {column}")
 
     def _move_times_to_utc(self, from_sqlite: bool) -> None:
         """ADK wrote local times until 2.7, and reads them as UTC since."""

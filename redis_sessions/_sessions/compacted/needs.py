@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from google.adk.events import Event
 
+from ... import _adk
 from .. import rewinds
 from .outline import Outline, checksums
 
 # ADK's own long-running calls, which take one answer. A tool's may get any number.
-_ANSWERED_ONCE = {"adk_request_confirmation", "adk_request_credential", "adk_request_input"}
+_ANSWERED_ONCE = {_adk.CONFIRMATION_CALL, _adk.CREDENTIAL_CALL, _adk.INPUT_CALL}
 
 
 class Selection(NamedTuple):
