@@ -50,6 +50,12 @@ def run_request(text, session_id=SESSION["session_id"], **fields):
     return {**ids, "newMessage": message, **fields}
 
 
+def http_client(port, timeout):
+    # Plain HTTP needs no certificates, and loading them takes longer than most tests.
+    url = f"http://{HOST}:{port}"
+    return httpx.AsyncClient(base_url=url, timeout=timeout, trust_env=False, verify=False)
+
+
 @contextlib.asynccontextmanager
 async def http_server(*command, port=None, env=None, cwd=None):
     """Runs a command that honours PORT or has {port} in it; gives a client with `.process`."""
@@ -62,9 +68,7 @@ async def http_server(*command, port=None, env=None, cwd=None):
     with tempfile.NamedTemporaryFile("w+") as log:
         process = Forked(command, log.name, environment, cwd)
         try:
-            async with httpx.AsyncClient(
-                base_url=f"http://{HOST}:{port}", timeout=60, trust_env=False
-            ) as client:
+            async with http_client(port, timeout=60) as client:
 
                 async def answers():
                     assert process.poll() is None, log.seek(0) or log.read()

@@ -5,12 +5,11 @@ import contextlib
 import json
 from pathlib import Path
 
-import httpx
 import uvicorn
 from websockets.asyncio.client import connect
 
 from redis_sessions.server import create_app
-from support.agents import run_request
+from support.agents import http_client, run_request
 from support.helpers import SESSION, eventually, texts
 from support.servers import HOST, free_port
 
@@ -45,8 +44,7 @@ async def served(service, is_stopped_in_full=False, **options):
     running = asyncio.create_task(server.serve())
     try:
         await eventually(lambda: server.started)
-        url = f"http://{HOST}:{port}"
-        async with httpx.AsyncClient(base_url=url, timeout=30, trust_env=False) as client:
+        async with http_client(port, timeout=30) as client:
             yield client
     finally:
         server.should_exit, server.force_exit = True, not is_stopped_in_full
