@@ -155,6 +155,7 @@ async def make_changes(number, url):
             await write(service, session, {"step": step, "user:last": [number, step]})
 
 
+@pytest.mark.slow
 @pytest.mark.one_backend("partitioned")
 async def test_ten_thousand_changes_through_twenty_kills(extremes):
     extremes.url += "&feed_length=11000"

@@ -145,7 +145,7 @@ def interruptible_children():
     signal.signal(signal.SIGINT, inherited)
 
 
-@pytest.mark.one_backend
+@pytest.mark.one_backend("partitioned")
 async def test_watch_prints_changes_until_interrupted(extremes, interruptible_children):
     service = extremes.service()
     watchers = [

@@ -57,6 +57,7 @@ async def test_a_delta_of_ten_thousand_keys(extremes, prefix):
     assert (await service.get_session(**SESSION)).state == {}
 
 
+@pytest.mark.slow
 @pytest.mark.one_backend
 async def test_a_session_of_fifty_thousand_events(extremes):
     service, lines = extremes.service(cache_bytes=0), list(map(str, range(50_000)))

@@ -26,7 +26,7 @@ from redis_sessions._http import sse
 from redis_sessions._runs.model import MAX_QUEUED
 from redis_sessions.server import create_app
 
-pytestmark = pytest.mark.one_backend
+pytestmark = pytest.mark.one_backend("partitioned")
 
 S1 = f"{SESSIONS}/s1"
 VARIED = "/apps/varied/users/ada/sessions/s1"

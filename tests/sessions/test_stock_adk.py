@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from support.agents import http_server, run_request
 from support.helpers import REPOSITORY, SESSION, write
 
@@ -84,5 +85,6 @@ def test_the_demo_on_the_embedded_store():
     assert "B could not be killed" in check_demo()
 
 
+@pytest.mark.slow
 def test_the_demo_with_separate_processes(server):
     assert "B is killed with SIGKILL" in check_demo(server.url)

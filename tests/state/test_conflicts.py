@@ -289,6 +289,7 @@ async def read_modify_write(number, url, policy):
     return successes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["add", "merge", "reject"])
 @pytest.mark.one_backend
 async def test_four_processes_lose_no_update(extremes, policy):

@@ -88,6 +88,7 @@ async def modify_often(_, url):
             await service.modify_state(**USER, key="app:n", change=increment)
 
 
+@pytest.mark.slow
 @pytest.mark.one_backend("partitioned")
 async def test_modify_is_exact_across_four_processes(extremes):
     await in_processes(4, modify_often, extremes.url)
