@@ -1,6 +1,7 @@
 """The one place that starts background tasks, so that each has a name and none dies unnoticed."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import contextvars
 import logging
@@ -33,18 +34,18 @@ def supervise(
     work: Callable[[], Awaitable[None]], name: str, *, is_detached: bool = False
 ) -> asyncio.Task[None]:
     """For work that nobody awaits. If it raises, that is logged and it is started again."""
-    return spawn(restarting(work, name), name, is_detached=is_detached)
+    return spawn(_restarting(work, name), name, is_detached=is_detached)
 
 
-async def restarting(work: Callable[[], Awaitable[None]], name: str) -> None:
-    pause = _FIRST_PAUSE_SECONDS
-    while True:
-        try:
-            return await work()
-        except Exception:
-            logger.exception("The background task %r failed, and is started again.", name)
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+def supervise_on(
+    loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[None]], name: str
+) -> concurrent.futures.Future[None]:
+    """The same on another thread's event loop. Cancelling the result ends the task."""
+
+    async def run() -> None:
+        await supervise(work, name)
+
+    return asyncio.run_coroutine_threadsafe(run(), loop)
 
 
 @contextlib.contextmanager
@@ -55,6 +56,17 @@ def alongside(work: Callable[[], Awaitable[None]], name: str) -> Iterator[None]:
         yield
     finally:
         task.cancel()
+
+
+async def _restarting(work: Callable[[], Awaitable[None]], name: str) -> None:
+    pause = _FIRST_PAUSE_SECONDS
+    while True:
+        try:
+            return await work()
+        except Exception:
+            logger.exception("The background task %r failed, and is started again.", name)
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
 def _forget(task: asyncio.Task[Any]) -> None:

@@ -47,7 +47,6 @@ class Replica:
     on_busy: OnBusy
     on_disconnect: OnDisconnect
     _by_loop: dict[asyncio.AbstractEventLoop, _OnLoop] = field(default_factory=dict)
-    _has_lifespan: bool = False
 
     @property
     def worker(self) -> Worker:
@@ -64,18 +63,16 @@ class Replica:
 
     @contextlib.asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        drain, self._has_lifespan = self._open(adopts=True).drain, True
         try:
-            with drain.on_signals():
+            with self._open(adopts=True).drain.on_signals():
                 yield
         finally:
-            self._has_lifespan = False
             await self._close()
 
     def _on_this_loop(self) -> _OnLoop:
         """A mounted app gets no lifespan, and `Runner.run` has a short-lived loop for each call."""
         if (loop := asyncio.get_running_loop()) not in self._by_loop:
-            self._open(adopts=not self._has_lifespan)
+            self._open(adopts=not any(other.is_running() for other in list(self._by_loop)))
             tasks.spawn(self._close_with_loop(), "close a worker with its loop", is_detached=True)
         return self._by_loop[loop]
 

@@ -88,8 +88,8 @@ class Ticket:
 
     def start_renewing(self) -> None:
         """Call it before the ticket is sent, as the loop may block before the reply is read."""
-        renewing = tasks.restarting(self._keep_renewing, "renew a lease")
-        self._renewal = asyncio.run_coroutine_threadsafe(renewing, renewal.event_loop())
+        loop = renewal.event_loop()
+        self._renewal = tasks.supervise_on(loop, self._keep_renewing, "renew a lease")
 
     def stop_renewing(self) -> None:
         self._renewal.cancel()
@@ -126,10 +126,10 @@ class Ticket:
             await asyncio.sleep(self._lease / 4)
             if self._loop.is_closed():
                 return
+            self._loop.call_soon_threadsafe(self._note_loop_is_alive)
             if time.monotonic() < self._loop_seen_at + self._longest_stall + self._lease:
                 with contextlib.suppress(RedisSessionsError):  # the next renewal tries again
                     await self.renew()
-                self._loop.call_soon_threadsafe(self._note_loop_is_alive)
 
     def _note_loop_is_alive(self) -> None:
         self._loop_seen_at = time.monotonic()
