@@ -18,6 +18,7 @@ from redis_sessions import (
     IdempotencyError,
     LimitExceededError,
     QueueFullError,
+    RedisSessionService,
     RunNotFoundError,
     Runs,
     SessionBusyError,
@@ -389,3 +390,25 @@ async def test_a_runner_that_creates_sessions_does_so_for_racing_runs(simple, sh
     async with Runs(shop.runner(simple.service(), auto_create_session=True)) as runs:
         both = await asyncio.gather(start(runs), start(runs))
         assert [(await end_of(runs, run)).status for run in both] == ["succeeded"] * 2
+
+
+async def test_an_event_loop_that_stays_blocked_past_run_timeout_loses_the_turn(server, shop):
+    service, rival, taken = RedisSessionService(server.url), RedisSessionService(server.url), []
+    await service.create_session(**SESSION)
+
+    async def take_over():
+        async with rival.turn(**SESSION, wait=20):
+            taken.append(True)
+
+    async def wedged(ctx):
+        with ThreadPoolExecutor() as threads:
+            threads.submit(asyncio.run, take_over()).result()
+        yield event("late")
+
+    async with shop.replica(service) as runs:  # a first run imports much of ADK, in its own time
+        await end_of(runs, await start(runs))
+    options = {"lease": 0.4, "run_timeout": 1.5}
+    async with shop.replica(service, Scripted(name="a", script=wedged), **options) as runs:
+        ended = await end_of(runs, await start(runs))
+    assert taken and ended.status == "failed" and "run_timeout" in ended.error
+    assert "late" not in story((await service.get_session(**SESSION)).events)
