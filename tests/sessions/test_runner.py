@@ -141,6 +141,7 @@ async def append_reloading_when_stale(number, url):
     return acknowledged
 
 
+@pytest.mark.slow
 @pytest.mark.one_backend
 async def test_four_processes_append_to_one_session(extremes):
     await extremes.service().create_session(**SESSION, state={"count": 0})
