@@ -41,6 +41,7 @@ class Stream:
         self.last_id = last_id
         """From which the client would resume."""
         self.is_open = False
+        self._has_sent_headers = asyncio.Event()
 
     async def open(self, status: int = 200) -> None:
         self.is_open = True
@@ -50,6 +51,7 @@ class Stream:
             await asyncio.shield(sending)
         finally:
             await sending  # even if we are cancelled, as an error may then be written to the stream
+        self._has_sent_headers.set()
 
     async def send(self, data: Any, *, event: str | None = None, id: str | None = None) -> None:
         await self.write(block(data, event=event, id=id))
@@ -64,11 +66,11 @@ class Stream:
         await self._deliver({"type": "http.response.body", "body": body, "more_body": not is_last})
 
     async def keep_alive(self) -> None:
+        await self._has_sent_headers.wait()
         with contextlib.suppress(ClientDisconnect):
             while True:
                 await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-                if self.is_open:
-                    await self.write(format_sse_event(comment="keep-alive"))
+                await self.write(format_sse_event(comment="keep-alive"))
 
     async def _deliver(self, message: Message) -> None:
         try:

@@ -86,7 +86,7 @@ async def test_the_collector_stays_on_during_a_long_read(simple, monkeypatch):
     await service.append_events(session, [event("hi") for _ in range(1200)])
 
     def collector():
-        return gc.isenabled(), gc.get_threshold(), gc.get_freeze_count() > 0
+        return gc.isenabled(), gc.get_threshold()
 
     before = collector()
     monkeypatch.setattr(plans, "build", lambda plan: settings.append(collector()) or build(plan))

@@ -50,6 +50,19 @@ async def test_a_stream_that_counts_as_open_has_sent_its_headers():
     assert (stream.is_open, sent) == (True, ["http.response.start"])
 
 
+async def test_no_keep_alive_overtakes_the_headers(monkeypatch):
+    monkeypatch.setattr(sse, "_KEEP_ALIVE_SECONDS", 0)
+    sent = []
+
+    async def send(message):
+        for _ in range(10 * ("status" in message)):
+            await asyncio.sleep(0)
+        sent.append(message["type"])
+
+    await sse.EventStream(lambda stream: stream.open())({"type": "http", "headers": []}, None, send)
+    assert sent[0] == "http.response.start"
+
+
 async def test_every_quiet_stream_is_kept_alive(service, tmp_path, monkeypatch):
     monkeypatch.setattr(sse, "_KEEP_ALIVE_SECONDS", 0.01)
 
