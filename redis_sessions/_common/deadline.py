@@ -26,7 +26,7 @@ class Deadline:
         first_silence: float = math.inf,
         is_urgent: bool = False,
     ) -> None:
-        """`first_silence` is for a first attempt on a pooled connection, which may have gone dead.
+        """`first_silence` is for a first attempt, whose connection may have gone dead.
 
         An urgent call has connections of its own, so it never queues behind the others.
         """

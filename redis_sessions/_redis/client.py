@@ -194,9 +194,8 @@ class Client:
         else:
             await node.permits.acquire()
         try:
-            pooled = await node.take_idle()
-            connection = pooled or await self._open(node, address, request)
-            silence = request.deadline.silence(is_first=bool(pooled) and not request.attempt)
+            connection = await node.take_idle() or await self._open(node, address, request)
+            silence = request.deadline.silence(is_first=not request.attempt)
             primary = self._primary(address)
             primary.expect(self.topology.replicas.get(address, 0))
             reply = await self._use(node, primary, connection, request, silence)
@@ -276,7 +275,9 @@ class Client:
         reply, *rest = await connection.exchange([command, *wait, *questions], silence)
         if script and isinstance(reply, redis_errors.NoScriptError):
             by_source = [("EVAL", script.source, *command[2:]), *wait, *questions]
-            reply, *rest = await connection.exchange(by_source, request.deadline.silence())
+            reply, *rest = await connection.exchange(
+                by_source, min(silence, request.deadline.left())
+            )
         if questions:
             primary.learn(parse_info(*rest[len(wait) :]))
         if isinstance(reply, Exception):

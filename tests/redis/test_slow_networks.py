@@ -80,6 +80,17 @@ async def test_a_holder_keeps_its_turn_when_its_connections_go_silent(server, pr
         await outlast_the_lease(server)
 
 
+async def test_so_does_one_whose_first_renewal_gets_no_reply(server, proxy):
+    async with RedisSessionService(proxy.url) as service, service.turn(**SESSION, lease=1.8):
+        proxy.delay(0.1, REPLIES)
+        key = server.admin.keys("*:turn:*")[0]
+        first = server.admin.hget(key, "until")
+        await eventually(lambda: server.admin.hget(key, "until") != first)
+        silence(proxy)
+        proxy.delay(0)
+        await outlast_the_lease(server)
+
+
 async def test_a_renewal_does_not_wait_behind_the_holders_own_calls(server, wire):
     async with RedisSessionService(server.url, max_connections=1) as service:
         wire.after("read_state", lambda: outlast_the_lease(server))
