@@ -1,15 +1,16 @@
 #!lua flags=allow-oom
--- Keeps a bare ticket in the session's queue, and gives it the turn once it is first.
--- With `run_keys` it also waits for earlier runs that have lost their ticket, and so their replica.
+-- Keeps a bare ticket in the session's queue, and gives it the turn once it is first. An earlier
+-- run that has lost its ticket is still ahead of it, unless the caller has given up on that one.
 -- Owner:   a session
--- Replies: {ok} | {waiting, its place} | {left}
+-- Replies: {ok} | {waiting, its place, 1 if an orphan is ahead} | {left}
+local ledger = require 'runs/lib/ledger'
 local turn = require 'lib/turn'
 
 -- The caller was cancelled and has left, while this request was still on its way.
 if redis.call('EXISTS', args.leave_receipt) == 1 then return { 'left' } end
 
-local ledger = args.run_keys and require 'runs/lib/ledger'
-local place = args.place or turn.next_place(ledger and ledger.last_place())
+local place = args.place or turn.next_place(ledger.last_place())
 turn.join(args.token, args.lease_ms, place)
-local is_behind_orphan = ledger and turn.holder() ~= args.token and ledger.has_orphan(place) == 1
-return not is_behind_orphan and turn.take(args.token) and { 'ok' } or { 'waiting', place }
+local orphan = ledger.has_orphan(place)
+local may_take = orphan == 0 or args.passes_orphans or turn.holder() == args.token
+return may_take and turn.take(args.token) and { 'ok' } or { 'waiting', place, orphan }

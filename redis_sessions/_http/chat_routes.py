@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import PlainTextResponse
 from google.adk.cli.api_server import RunAgentRequest
 from google.adk.errors.session_not_found_error import SessionNotFoundError
 from google.adk.events import Event
@@ -71,11 +72,15 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
             try:
                 return bodies.json_reply([_adk.for_client(event) async for event in events])
             except RunEndedError as ended:
+                if not ended.is_of(Exception):  # nothing was raised
+                    return answer_to(ended, ended.run.error)
                 if status_of(ended) != 500:
                     return answer_to(ended)
                 if ended.is_of(ValueError) and not (req.new_message or req.invocation_id):
                     raise HTTPException(422, bodies.NO_MESSAGE) from ended  # the agent needed one
-                raise ended.__cause__ or ended  # noqa: B904 - for the app's own handlers
+                if ended.__cause__:
+                    raise ended.__cause__  # noqa: B904 - for the app's own exception handlers
+                return PlainTextResponse("Internal Server Error", 500)
             except REFUSALS as error:
                 return answer_to(error, message_in_mid_turn(error))
 
@@ -103,8 +108,10 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
         return EventStream(produce)
 
 
-def _error_frame(error: Exception) -> dict[str, Any]:
+def _error_frame(error: BaseException) -> dict[str, Any]:
     """As ADK's own route reports a failure."""
+    if isinstance(error, RunEndedError):
+        error = error.__cause__ or error  # whose text is whole, where the stored one may be cut
     kind = error.type_name if isinstance(error, RunEndedError) else type(error).__name__
     message = clean_text(message_in_mid_turn(error))
     details = {"error_type": kind, "error_message": message, "timestamp": time.time()}

@@ -6,7 +6,9 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 from google.adk.events import Event
 
-from .._common.errors import RedisSessionsError, turn_timeout
+from .._common import tasks
+from .._common.errors import turn_timeout
+from .._runs.client import CANCEL_SECONDS
 from .._runs.model import Frame
 from .._runs.worker import Started
 from .._store.executor import failing_as
@@ -28,8 +30,8 @@ async def events_of(replica: Replica, started: Started) -> AsyncIterator[AsyncIt
 
 async def cancel(replica: Replica, started: Started) -> None:
     """For a caller that has left, and so could not be told of a failure."""
-    with contextlib.suppress(RedisSessionsError):
-        await replica.worker.cancel(started.owner, started.run.id)
+    cancelling = tasks.spawn(replica.worker.cancel(started.owner, started.run.id), "cancel a run")
+    await asyncio.wait([cancelling], timeout=CANCEL_SECONDS)
 
 
 async def _once_out_of_queue(replica: Replica, started: Started) -> AsyncGenerator[Frame]:

@@ -1,5 +1,6 @@
 """The Runner that ADK's A2A, trigger and reasoning-engine routes get. Its turns are runs."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -12,7 +13,7 @@ from google.adk.sessions.base_session_service import GetSessionConfig, ListSessi
 from google.genai import types
 
 from .. import _adk
-from .._runs.model import RunEndedError
+from .._runs.model import MAX_UNREAD, RunEndedError
 from .._runs.request import RunRequest
 from .._sessions.compacted.config import for_app_of, skipping_compacted
 from . import following
@@ -66,11 +67,14 @@ class _ServedRunner(Runner):
             invocation_id=invocation_id,
         )
         owner = replica.backend.session(self.app_name, user_id, session_id)
-        # These callers are told that it failed if the replica stops, and may then send it again.
-        started = await replica.worker.start(owner, request, moves="never")
+        # These callers cannot resume. If the replica stops they are told that it failed, and may
+        # send it again; and the agent waits for them, so that they miss no frame.
+        pace = asyncio.Semaphore(MAX_UNREAD)
+        started = await replica.worker.start(owner, request, moves="never", pace=pace)
         try:
             async with following.events_of(replica, started) as events:
                 async for event in events:
+                    pace.release()
                     yield event
         except RunEndedError as ended:
             raise ended.__cause__ or ended  # noqa: B904 - a trigger retries some types of error

@@ -45,10 +45,14 @@ class Attempt:
         settings: Settings,
         ticket: RunTicket,
         own_request: RunRequest | None,
+        pace: asyncio.Semaphore | None,
         claim: Claim,
     ) -> None:
         """`own_request` is as its caller gave it, or None for a run that was adopted."""
         self.exception: Exception | None = None
+        """What the run has failed with. Redis gets only its types and its text."""
+        self.has_ending = False
+        self._pace = pace
         self._service, self._runner_for, self._settings = service, runner_for, settings
         self._ticket, self._own_request, self._claim = ticket, own_request, claim
         self._backend, self._owner = ticket.store.backend, ticket.owner
@@ -61,7 +65,7 @@ class Attempt:
             telemetry.run_queue_time.record(run.started_at - run.created_at)
         try:
             with fence.writing_under(self._backend, self._owner, self._ticket.token):
-                ending = await self._reach_ending()
+                ending, self.has_ending = await self._reach_ending(), True
                 if ending.closes_calls:
                     await self._close_calls_if_possible(ending)
             with contextlib.suppress(RedisSessionsError):  # a full store must not stop the end
@@ -136,6 +140,8 @@ class Attempt:
                 async with contextlib.aclosing(runner.run_async(**arguments)) as events:
                     async for event in events:
                         await self._frames.add(event)
+                        if self._pace:
+                            await self._pace.acquire()
             await self._frames.flush()
 
         # The agent writes for this session alone, and for nothing once it is deleted.
@@ -145,7 +151,9 @@ class Attempt:
             ends = [agent, self._ticket.cancelled]
             await asyncio.wait(ends, timeout=self._seconds_left(), return_when="FIRST_COMPLETED")
             if agent.cancelled():
-                return Ending.failed(RuntimeError("The agent's task was cancelled from inside"))
+                return Ending(
+                    "failed", "CancelledError: The agent's task was cancelled from inside"
+                )
             if agent.done():
                 agent.result()
                 return Ending("succeeded", closes_calls=False)
@@ -204,7 +212,7 @@ class Attempt:
 
     def _timed_out(self) -> Ending:
         limit = self._settings.run_timeout
-        return Ending.failed(TimeoutError(f"The run took longer than run_timeout ({limit:g} s)"))
+        return Ending("failed", f"TimeoutError: The run took longer than run_timeout ({limit:g} s)")
 
 
 async def despite_outages(step: Callable[[], Awaitable[T]], *passing: type[Exception]) -> T:

@@ -31,15 +31,15 @@ class Execution:
         self.ticket = ticket
         self._new_attempt, self._wakeups = new_attempt, wakeups
         self._can_start_elsewhere = can_start_elsewhere
-        self._attempt: Attempt | None = None
+        self.attempt: Attempt | None = None
         self._is_leaving = False
         self.task = tasks.spawn(self._run(), f"run {ticket.run_id}", is_detached=is_adopted)
         ticket.lost.add_done_callback(lambda _: self.hand_over())
 
     @property
-    def exception(self) -> Exception | None:
-        """What the run has failed with. Redis gets only its type and its text."""
-        return self._attempt.exception if self._attempt else None
+    def is_in_agent(self) -> bool:
+        """It has the turn, and it is not yet known how it will end."""
+        return bool(self.attempt and not self.attempt.has_ending and not self.task.done())
 
     def hand_over(self) -> None:
         if not self._is_leaving:
@@ -71,7 +71,7 @@ class Execution:
             async with asyncio.timeout(_HAND_OVER_SECONDS):
                 await self.ticket.hand_over()
                 # A run that is cancelled in the queue is ended by the script, which counts nothing.
-                run = None if self._attempt else await self.ticket.store.get(self.ticket.run_id)
+                run = None if self.attempt else await self.ticket.store.get(self.ticket.run_id)
                 if run and run.status == "cancelled" and run.started_at is None:
                     telemetry.run_outcomes.add(1, {"status": run.status})
 
@@ -87,6 +87,6 @@ class Execution:
                 with contextlib.suppress(RedisSessionsError):
                     await ticket.renew()
 
-        self._attempt = self._new_attempt(ticket.claim_in(await despite_outages(ticket.take)))
+        self.attempt = self._new_attempt(ticket.claim_in(await despite_outages(ticket.take)))
         with tasks.alongside(renew_on_each_cue, f"listen for a cancel of run {ticket.run_id}"):
-            await self._attempt.run_to_end()
+            await self.attempt.run_to_end()

@@ -18,6 +18,8 @@ Moves = Literal["always", "once begun", "never"]
 
 MAX_ATTEMPTS = 3
 MAX_QUEUED = 32
+MAX_UNREAD = 12
+"""For a run that waits for its follower. Fewer than runs/lib/frames.lua always keeps."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -58,16 +60,16 @@ class Ending(NamedTuple):
     status: Status
     error: str | None = None
     error_types: Sequence[str] = ()
-    """The error's classes, so that any replica can tell a caller what kind of failure it was."""
+    """The classes of what was raised, so that any replica can tell what kind of failure it was."""
     closes_calls: bool = True
 
     @classmethod
-    def failed(cls, error: Exception, *, closes_calls: bool = True) -> "Ending":
+    def failed(cls, error: Exception, *, closes_calls: bool) -> "Ending":
         # Not an agent's own classes: their names are not ours to interpret, or to store unsealed.
         known = "redis_sessions.", "google.adk.errors", "builtins"
         types = [kind.__name__ for kind in type(error).__mro__ if kind.__module__.startswith(known)]
         text = f"{type(error).__name__}: {message_in_mid_turn(error)}"
-        return cls("failed", text, types[: types.index("Exception")], closes_calls)
+        return cls("failed", text, types[: types.index("BaseException")], closes_calls)
 
 
 class RunEndedError(Exception):

@@ -9,6 +9,7 @@ from google.adk.events import Event, EventActions
 from google.genai import types
 
 from .. import _adk
+from .._sessions.rewinds import undone
 from .request import RunRequest
 from .ticket import Claim
 
@@ -43,8 +44,19 @@ class Trail:
         self.new = new
         # A request that only resumes an invocation stores nothing before it runs a tool.
         self.has_begun = bool(new) or request.new_message is None
-        self.is_overtaken = any(each.content and each.invocation_id not in ours for each in new)
-        self._invocation = [each for each in events if each.invocation_id == self.invocation_id]
+        self.is_overtaken = any(
+            (each.content or each.actions.rewind_before_invocation_id)
+            and each.invocation_id not in ours
+            for each in new
+        )
+        # A call that a rewind has undone needs no response.
+        targets = [each.actions.rewind_before_invocation_id for each in events]
+        gone = undone([each.invocation_id for each in events], targets)
+        self._invocation = [
+            each
+            for index, each in enumerate(events)
+            if each.invocation_id == self.invocation_id and index not in gone
+        ]
 
     def open_calls(self) -> list[OpenCall]:
         """Without those that wait for a person, or for the answer to a question that does."""

@@ -111,21 +111,26 @@ class Worker(RunClient):
         on_busy: OnBusy = "enqueue",
         idempotency_key: str | None = None,
         moves: Moves = "always",
+        pace: asyncio.Semaphore | None = None,
     ) -> Started:
+        """With `pace`, the agent acquires it behind each event, and its follower releases it."""
         check_on_busy(on_busy)
         if idempotency_key is not None and not check_name("idempotency_key", idempotency_key):
             raise ValueError("idempotency_key must not be empty")
         encoded = request.encode(self._backend.options.max_event_bytes)
         accepting = self._accept(
-            owner, request.detached(), encoded, on_busy, idempotency_key, moves
+            owner, request.detached(), encoded, on_busy, idempotency_key, moves, pace
         )
-        if moves != "always":  # if its caller gives up, no one wants it
-            return await accepting
         task = tasks.spawn(accepting, "accept a run")
         self._accepting.add(task)
         task.add_done_callback(self._accepting.discard)
-        # If the caller gives up, the run may be recorded all the same, and must then be run.
-        return await asyncio.shield(task)
+        try:
+            # If the caller gives up, the run may be recorded all the same, and must reach its end.
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            if moves != "always":  # only its caller wanted it
+                task.add_done_callback(_cancel_if_accepted)
+            raise
 
     async def follow_to_success(self, started: Started) -> AsyncGenerator[Frame]:
         """Gives a run's frames, and raises RunEndedError behind any other end than success.
@@ -142,14 +147,15 @@ class Worker(RunClient):
                             yield frame
                 break
             except StoreUnavailableError:
-                if not execution or execution.exception or execution.task.done():
+                if not (execution and execution.is_in_agent):
                     raise
                 await asyncio.sleep(CHECK_SECONDS)
         assert run
         if run.status != "succeeded":
             store = RunStore(self._backend, owner)
             types = await store.error_types(run.id) if run.status == "failed" else ()
-            raise RunEndedError(run, types) from (execution.exception if execution else None)
+            attempt = execution.attempt if execution else None
+            raise RunEndedError(run, types) from (attempt.exception if attempt else None)
 
     async def withdraw(self, started: Started) -> bool:
         """Returns whether the run is still queued. If it is new, it ends, and its key is free."""
@@ -174,6 +180,7 @@ class Worker(RunClient):
         on_busy: OnBusy,
         key: str | None,
         moves: Moves,
+        pace: asyncio.Semaphore | None,
     ) -> Started:
         runner, execution = await self._runner_for(owner.app), None
         moves = moves if encoded.is_whole else "never"
@@ -189,7 +196,7 @@ class Worker(RunClient):
                 await self._create_session(owner)
                 run = await accept()
             if run.id == ticket.run_id:
-                execution = self._execute(ticket, request, moves)
+                execution = self._execute(ticket, request, moves, pace)
         finally:
             if not execution:
                 ticket.stop_renewing()
@@ -203,11 +210,17 @@ class Worker(RunClient):
                 app_name=owner.app, user_id=owner.user, session_id=owner.session
             )
 
-    def _execute(self, ticket: RunTicket, request: RunRequest | None, moves: Moves) -> Execution:
+    def _execute(
+        self,
+        ticket: RunTicket,
+        request: RunRequest | None,
+        moves: Moves,
+        pace: asyncio.Semaphore | None,
+    ) -> Execution:
         execution = Execution(
             ticket,
             functools.partial(
-                Attempt, self._service, self._runner_for, self._settings, ticket, request
+                Attempt, self._service, self._runner_for, self._settings, ticket, request, pace
             ),
             self._wakeups,
             is_adopted=request is None,
@@ -243,7 +256,7 @@ class Worker(RunClient):
                 telemetry.run_takeovers.add(1)
                 if run.ended_at is None:
                     ticket.start_renewing()
-                    self._execute(ticket, None, "always")
+                    self._execute(ticket, None, "always", None)
                 else:
                     telemetry.run_outcomes.add(1, {"status": run.status})
 
@@ -261,3 +274,9 @@ class Worker(RunClient):
                 await self._adopt(owner)
         except RedisSessionsError as error:
             logger.debug("The runs of %r could not be scanned: %s", app, error)
+
+
+def _cancel_if_accepted(accepting: asyncio.Task[Started]) -> None:
+    has_failed = accepting.cancelled() or accepting.exception()
+    if not has_failed and (execution := accepting.result()._execution):
+        execution.ticket.note_cancel()

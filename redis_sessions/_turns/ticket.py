@@ -33,6 +33,8 @@ STATUS_CUE = b"status"
 
 # Finds a cue that pub/sub lost, and a holder that has died.
 _CHECK_SECONDS = 0.25
+# Several of a worker's scans. After that, no replica is likely to come for an orphan.
+_ADOPTION_SECONDS = 3.0
 
 
 class TakeTurn(ScriptCall):
@@ -43,7 +45,8 @@ class TakeTurn(ScriptCall):
     lease_ms: int
     place: int | None
     leave_receipt: Key
-    run_keys: RunKeys | None
+    run_keys: RunKeys
+    passes_orphans: bool
 
 
 class RenewTurn(ScriptCall):
@@ -138,22 +141,28 @@ class Ticket:
 class _BareTicket(Ticket):
     """One that is no run: it ends with its block, or with its lease."""
 
-    def __init__(self, backend: Backend, owner: Owner, lease: float, passes_orphans: bool) -> None:
+    def __init__(self, backend: Backend, owner: Owner, lease: float, patience: float) -> None:
+        """It passes an orphan once it has waited `patience` for a replica to adopt that."""
         super().__init__(backend, owner, lease)
-        self._run_keys = None if passes_orphans else run_keys.of(owner)
+        self._patience = patience
+        self._behind_orphan_since: float | None = None
         self._place: int | None = None
 
     async def ask(self) -> Outcome:
+        now = time.monotonic()
+        since = now if self._behind_orphan_since is None else self._behind_orphan_since
         call = TakeTurn(
             token=self.token,
             lease_ms=milliseconds(self._lease),
             place=self._place,
             leave_receipt=Key(self.owner.keys.receipt + self.token.encode()),
-            run_keys=self._run_keys,
+            run_keys=run_keys.of(self.owner),
+            passes_orphans=now - since >= self._patience,
         )
         outcome = await self._backend.executor.run(call, self.owner)
         if outcome.status == "waiting":
-            (self._place,) = outcome.details
+            self._place, is_behind_orphan = outcome.details
+            self._behind_orphan_since = since if is_behind_orphan else None
         return outcome
 
     async def renew(self) -> None:
@@ -193,13 +202,14 @@ class _BareTicket(Ticket):
 
 @contextlib.asynccontextmanager
 async def turn(
-    backend: Backend, owner: Owner, *, wait: float, lease: float, passes_orphans: bool = True
+    backend: Backend, owner: Owner, *, wait: float, lease: float, will_adopt: bool = False
 ) -> AsyncIterator[None]:
     """Holds the session's turn with a bare ticket.
 
-    Only a process that will adopt the session's orphans may wait for them.
+    With `will_adopt`, this process has a worker for the app, and no orphan is ever passed.
     """
-    ticket = _BareTicket(backend, owner, lease, passes_orphans)
+    patience = math.inf if will_adopt else min(_ADOPTION_SECONDS, wait / 2)
+    ticket = _BareTicket(backend, owner, lease, patience)
     ticket.start_renewing()
     try:
         await ticket.take_or_leave(wait)

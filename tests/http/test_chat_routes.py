@@ -1,6 +1,7 @@
 """`/run` and `/run_sse`: as ADK's, but runs, and with no failure that looks like success."""
 
 import asyncio
+import contextlib
 import inspect
 import uuid
 
@@ -340,3 +341,39 @@ async def test_a_retry_on_another_replica_learns_of_the_same_failure(extremes, p
     assert {each.status_code for each in replies} == {413 if path == "/run" else 200}
     assert failure_in(replies[0]) == failure_in(replies[1])
     assert "max_event_bytes" in failure_in(replies[1])
+
+
+async def test_a_retry_of_a_failed_run_is_told_no_more_than_the_first_request():
+    request = {"json": run_request("fail", appName="varied"), "headers": {"Idempotency-Key": "k"}}
+    async with in_process(embedded_app()) as client:
+        await client.post(VARIED, json={"sessionId": "s1"})
+        replies = [await client.post("/run", **request) for _ in range(2)]
+    assert [(each.status_code, each.text) for each in replies] == [
+        (500, "Internal Server Error")
+    ] * 2
+
+
+async def test_a_long_error_is_streamed_whole():
+    async with in_process(embedded_app()) as client:
+        await client.post(VARIED, json={"sessionId": "s1"})
+        body = run_request("fail " + "x" * 3000, appName="varied")
+        assert failure_in(await client.post("/run_sse", json=body)) == "OSError: " + "x" * 3000
+
+
+@pytest.mark.parametrize("stage", ["queued", "finished"])
+async def test_a_request_does_not_wait_out_an_outage_unless_its_agent_is_at_work(
+    server, wire, stage
+):
+    service = RedisSessionService(server.url, call_timeout=0.3)
+    await service.create_session(**GATED)
+    async with (
+        served(service, turn_wait=600, shutdown_grace=0) as client,
+        contextlib.AsyncExitStack() as holding,
+    ):
+        if stage == "finished":
+            wire.before("end_run", server.kill)
+        else:
+            await holding.enter_async_context(service.turn(**GATED))
+            wire.after("claim_run", server.kill)
+        reply = await asyncio.wait_for(client.post("/run", json=gated_request()), 20)
+    assert reply.status_code == 503 and "othing was written" not in reply.text

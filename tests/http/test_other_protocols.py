@@ -112,3 +112,39 @@ async def test_an_a2a_message_is_a_run_that_any_replica_can_stop(server, service
         assert (await b.post(f"{runs}/{run['id']}/cancel")).json()["status"] == "cancelled"
         assert state_of(await sending) == "failed"
         assert state_of(await send(a, OPEN_GATE)) == "completed"
+
+
+async def lent_runner(service, app_name, **options):
+    """As A2A and the triggers get theirs."""
+    app = create_app(agents_dir=AGENTS, service=service, use_local_storage=False, **options)
+    await service.create_session(**GATED | {"app_name": app_name})
+    return await api_server_of(app).get_runner_async(app_name)
+
+
+def turn_of(runner, text):
+    return runner.run_async(
+        user_id="ada", session_id="s1", new_message=types.UserContent(str(text))
+    )
+
+
+async def test_a_caller_that_leaves_while_its_run_is_accepted_frees_the_session(
+    service, wire, tmp_path
+):
+    runner, is_sent = await lent_runner(service, "gated", turn_lease=600), asyncio.Event()
+    wire.after("accept_run", lambda: is_sent.set() or asyncio.sleep(0.1))
+    leaving = asyncio.create_task(anext(turn_of(runner, tmp_path / "never")))
+    await is_sent.wait()
+    leaving.cancel()
+    async with asyncio.timeout(20):
+        assert texts([each async for each in turn_of(runner, OPEN_GATE)]) == ["began", "ended"]
+
+
+async def test_the_agent_waits_for_a_slow_caller_which_so_misses_nothing(server, service):
+    events = turn_of(await lent_runner(service, "varied"), "chunks 100 1")
+    await anext(events)
+    (frames,) = server.admin.keys("*:frames")
+    for _ in range(100):
+        assert (await anext(events)).partial
+        await service.ping()  # time for the agent to get ahead
+        server.admin.xtrim(frames, 16, approximate=False)  # the fewest that are ever kept
+    assert texts([each async for each in events]) == ["ended"]

@@ -197,7 +197,7 @@ async def test_a_call_that_waits_for_a_person_stays_open(service, shop):
 
 async def test_a_run_does_not_go_on_behind_another_turn(service, shop):
     run = await stop_at("refund", shop, service, "refund")
-    async with service.turn(**SESSION):
+    async with service.turn(**SESSION, wait=1):  # no replica comes to adopt the run
         session = await service.get_session(**SESSION)
         await service.append_event(session, event("another matter", invocation_id="other"))
     told, ended = await finish(run, shop, service)
@@ -253,3 +253,19 @@ async def test_a_dead_or_frozen_process_loses_its_run(extremes, shop, number):
         assert await service.get_session(**SESSION) == before
     finally:
         process.kill()
+
+
+async def test_a_turn_gives_an_earlier_orphan_time_to_be_adopted(service, shop):
+    async with service.turn(**SESSION), shop.replica(service) as runs:
+        await start(runs, "refund")
+    async with shop.replica(service), service.turn(**SESSION):
+        assert shop.calls() == ["refund"]
+
+
+async def test_a_run_that_was_rewound_does_not_go_on(service, shop):
+    run = await stop_at("refund", shop, service, "refund")
+    async with service.turn(**SESSION, wait=0):
+        target = (await service.get_session(**SESSION)).events[0].invocation_id
+        await shop.runner(service).rewind_async(**IDS, rewind_before_invocation_id=target)
+    told, ended = await finish(run, shop, service)
+    assert (told, ended.status) == (["call refund", "end"], "interrupted")
