@@ -140,10 +140,10 @@ async def test_a_caller_that_leaves_while_its_run_is_accepted_frees_the_session(
 
 
 async def test_the_agent_waits_for_a_slow_caller_which_so_misses_nothing(server, service):
-    events = turn_of(await lent_runner(service, "varied"), "chunks 100 1")
+    events = turn_of(await lent_runner(service, "varied"), "chunks 700 1")
     await anext(events)
     (frames,) = server.admin.keys("*:frames")
-    for _ in range(100):
+    for _ in range(700):
         assert (await anext(events)).partial
         await service.ping()  # time for the agent to get ahead
         server.admin.xtrim(frames, 16, approximate=False)  # the fewest that are ever kept
