@@ -32,7 +32,10 @@ for variable in ("GOOGLE_API_KEY", "GEMINI_API_KEY", *OURS):
 processes.set_forkserver_preload(["redis_sessions", "tests.support.preloaded"])
 
 # The longest files start first, so that no worker is left with one at the end.
-LONGEST = ("test_chaos", "test_durability", "test_failover", "test_packaging", "test_simulation")
+LONGEST = (
+    *("test_chaos", "test_durability", "test_failover", "test_packaging", "test_simulation"),
+    *("test_chat_page", "test_slow_networks", "test_runs", "test_chat_routes", "test_partitions"),
+)
 NO_SERVER = f"no redis-server or valkey-server 7 or later is on PATH; {servers.INSTALL_HINT}"
 
 

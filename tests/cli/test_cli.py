@@ -146,6 +146,7 @@ def interruptible_children():
 
 
 @pytest.mark.one_backend("partitioned")
+@pytest.mark.slow
 async def test_watch_prints_changes_until_interrupted(extremes, interruptible_children):
     service = extremes.service()
     watchers = [

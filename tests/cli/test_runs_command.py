@@ -75,6 +75,7 @@ async def test_it_scans_no_keyspace_and_adopts_no_orphan(server, shop):
     assert "zscan" in sent and not sent & {"scan", "keys", "hset"}
 
 
+@pytest.mark.slow
 async def test_it_follows_a_session_from_another_process(server, shop):
     service = RedisSessionService(server.url)
     await service.create_session(**SESSION)

@@ -15,6 +15,8 @@ from support.servers import HOST, free_port
 
 from redis_sessions import RedisSessionService
 
+pytestmark = pytest.mark.slow
+
 GUEST = {**APP, "user_id": "guest"}
 MARKUP = '<img src=x onerror="document.title=1"> <b>&amp;</b>'
 

@@ -117,6 +117,7 @@ LISTEN = """path => {
 }"""
 
 
+@pytest.mark.slow
 async def test_an_event_source_reconnects_by_itself_after_an_outage(server, service, tmp_path):
     with Proxy(server.port) as proxy:
         behind_proxy = RedisSessionService(proxy.url, call_timeout=0.5)

@@ -12,6 +12,8 @@ from support.servers import HOST, free_port
 
 from redis_sessions import RedisSessionService
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 async def page():

@@ -64,6 +64,7 @@ async def test_the_archiver_is_optional_and_shares_the_replicas_settings(service
 
 
 @pytest.mark.usefixtures("has_server")
+@pytest.mark.slow
 async def test_its_commands_as_plain_processes(services, image):
     redis, a, b, chat = (services[name] for name in ("redis", "cafe-a", "cafe-b", "chat"))
     assert a | {"ports": None} == b | {"ports": None}

@@ -26,6 +26,8 @@ from support.servers import HOST, free_port
 
 from redis_sessions._cli import main
 
+pytestmark = pytest.mark.slow
+
 FENCE = re.compile(r"^```(?P<info>[^\n]*)\n(?P<body>.*?)^```$", re.MULTILINE | re.DOTALL)
 PORTS = re.compile(r"\b(6390|8001|8002)\b")
 RACING_ITEMS = ["eggs|tea", "salt|oil"]

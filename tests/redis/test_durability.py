@@ -161,6 +161,7 @@ async def test_after_a_failover_the_first_write_that_a_new_replica_could_take_wa
 
 @pytest.mark.one_backend
 @pytest.mark.parametrize("how", ["killed", "frozen"])
+@pytest.mark.slow
 async def test_a_replica_that_stays_away_is_left_out_until_it_is_back(pair, caplog, how):
     primary, replica = pair
     async with RedisSessionService(primary.url) as service:
@@ -184,6 +185,7 @@ async def test_a_replica_that_stays_away_is_left_out_until_it_is_back(pair, capl
         assert texts((await service.get_session(**SESSION)).events) == ["held up", "alone"]
 
 
+@pytest.mark.slow
 async def test_so_is_one_that_reports_but_receives_nothing(start_server, caplog):
     primary = start_server()
     with Proxy(primary.port) as link:

@@ -19,7 +19,7 @@ from redis_sessions import (
     StoreUnavailableError,
 )
 
-pytestmark = pytest.mark.usefixtures("has_server")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("has_server")]
 
 
 def cut_off_replicas(primary):

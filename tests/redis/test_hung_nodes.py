@@ -15,6 +15,8 @@ from support.servers import HOST, Cluster, Server
 
 from redis_sessions import RedisSessionService, StoreUnavailableError
 
+pytestmark = pytest.mark.slow
+
 
 @contextlib.contextmanager
 def hung(*nodes):

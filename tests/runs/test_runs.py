@@ -246,7 +246,7 @@ async def test_a_tool_that_blocks_the_event_loop_loses_no_turn(extremes, shop):
 
 
 async def test_frames_and_runs_are_forgotten_in_their_time(simple, service, shop):
-    async with shop.replica(service, stream_ttl=0.3, run_ttl=1.5) as runs:
+    async with shop.replica(service, lease=1, stream_ttl=0.3, run_ttl=1.5) as runs:
         run = await start(runs, idempotency_key="k")
         frames = await frames_of(runs, run)
         await eventually(lambda: not simple.keys("*:frames"))

@@ -10,6 +10,8 @@ import pytest
 from support.agents import http_server, run_request
 from support.helpers import REPOSITORY, SESSION, write
 
+pytestmark = pytest.mark.slow
+
 SESSION_PATH = "/apps/cafe/users/ada/sessions/s1"
 VISIT_PATH = "/apps/cafe/users/ada/sessions/s2"
 SERVICES_YAML = """
@@ -85,6 +87,5 @@ def test_the_demo_on_the_embedded_store():
     assert "B could not be killed" in check_demo()
 
 
-@pytest.mark.slow
 def test_the_demo_with_separate_processes(server):
     assert "B is killed with SIGKILL" in check_demo(server.url)

@@ -137,6 +137,7 @@ async def test_files_as_people_save_them(simple, saved, tmp_path, form, encoding
     assert shop.fields(await simple.service().get_session(**SESSION)) == shop.fields(saved)
 
 
+@pytest.mark.slow
 async def test_what_adk_run_saves(simple, tmp_path):
     folder = tmp_path / "cafe"
     await asyncio.to_thread(subprocess.run, ["cp", "-r", REPOSITORY / "examples/cafe", folder])
