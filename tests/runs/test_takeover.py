@@ -114,7 +114,7 @@ async def test_a_run_that_cannot_go_on_is_interrupted(service, shop, resumable, 
     assert cause in ended.error
 
 
-async def test_a_new_run_does_not_overtake_one_that_waits_for_a_keeper(service, shop):
+async def test_a_new_run_does_not_overtake_one_that_waits_to_be_adopted(service, shop):
     async with service.turn(**SESSION), shop.replica(service) as runs:
         await start(runs, "refund")
     async with shop.replica(service) as runs:
