@@ -153,8 +153,13 @@ def shows_tracebacks() -> bool:
 
 
 def is_from_eval(session: Session) -> bool:
+    return session.id.startswith(_eval_prefixes())
+
+
+@functools.cache
+def _eval_prefixes() -> tuple[str, ...]:
     names = _server_names().items()
-    return session.id.startswith(tuple(v for n, v in names if n.endswith("EVAL_SESSION_ID_PREFIX")))
+    return tuple(value for name, value in names if name.endswith("EVAL_SESSION_ID_PREFIX"))
 
 
 def for_client(item: Event | Session) -> Any:

@@ -58,7 +58,7 @@ class Replica:
 
     def turn(self, owner: Owner, wait: float) -> AbstractAsyncContextManager[None]:
         """Behind every run that came earlier, even one that has still to be adopted."""
-        lease, adopts = self.settings.lease, self.worker.adopts(owner.app)
+        lease, adopts = self.settings.lease, functools.partial(self.worker.adopts, owner.app)
         return ticket.turn(self.backend, owner, wait=wait, lease=lease, will_adopt=adopts)
 
     @contextlib.asynccontextmanager

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from .._backend import Backend
 from .._common import tasks
@@ -141,10 +141,12 @@ class Ticket:
 class _BareTicket(Ticket):
     """One that is no run: it ends with its block, or with its lease."""
 
-    def __init__(self, backend: Backend, owner: Owner, lease: float, patience: float) -> None:
-        """It passes an orphan once it has waited `patience` for a replica to adopt that."""
+    def __init__(
+        self, backend: Backend, owner: Owner, lease: float, gives_up: Callable[[float], bool]
+    ) -> None:
+        """`gives_up` says whether to pass an orphan that it has been behind for so many seconds."""
         super().__init__(backend, owner, lease)
-        self._patience = patience
+        self._gives_up = gives_up
         self._behind_orphan_since: float | None = None
         self._place: int | None = None
 
@@ -157,7 +159,7 @@ class _BareTicket(Ticket):
             place=self._place,
             leave_receipt=Key(self.owner.keys.receipt + self.token.encode()),
             run_keys=run_keys.of(self.owner),
-            passes_orphans=now - since >= self._patience,
+            passes_orphans=self._gives_up(now - since),
         )
         outcome = await self._backend.executor.run(call, self.owner)
         if outcome.status == "waiting":
@@ -202,14 +204,22 @@ class _BareTicket(Ticket):
 
 @contextlib.asynccontextmanager
 async def turn(
-    backend: Backend, owner: Owner, *, wait: float, lease: float, will_adopt: bool = False
+    backend: Backend,
+    owner: Owner,
+    *,
+    wait: float,
+    lease: float,
+    will_adopt: Callable[[], bool] = lambda: False,
 ) -> AsyncIterator[None]:
     """Holds the session's turn with a bare ticket.
 
-    With `will_adopt`, this process has a worker for the app, and no orphan is ever passed.
+    No orphan is passed if this process `will_adopt` it. Finding that out may read the disk, so it
+    is asked only when it decides.
     """
-    patience = math.inf if will_adopt else min(_ADOPTION_SECONDS, wait / 2)
-    ticket = _BareTicket(backend, owner, lease, patience)
+    patience = min(_ADOPTION_SECONDS, wait / 2)
+    ticket = _BareTicket(
+        backend, owner, lease, gives_up=lambda waited: waited >= patience and not will_adopt()
+    )
     ticket.start_renewing()
     try:
         await ticket.take_or_leave(wait)
