@@ -1,7 +1,6 @@
 """Turns our errors into HTTP answers."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 
 from fastapi import FastAPI, Request, Response
@@ -35,23 +34,22 @@ _STATUSES: dict[type[Exception], int] = {
     errors.StoreFullError: 503,
     ShuttingDownError: 503,
 }
+_CUT_SHORT = {"cancelled": 409, "interrupted": 503}
 _RETRY_AFTER = {409: "1", 429: "1", 503: "2"}
 REFUSALS: tuple[type[Exception], ...] = (*_STATUSES, RunEndedError)
 
 
 def status_of(error: BaseException) -> int:
-    if isinstance(error, RunEndedError) and error.run.status != "failed":
-        return 409 if error.run.status == "cancelled" else 503
-    is_of = (
-        error.is_of if isinstance(error, RunEndedError) else functools.partial(isinstance, error)
-    )
-    return next((status for kind, status in _STATUSES.items() if is_of(kind)), 500)
+    if not isinstance(error, RunEndedError):
+        return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+    of_failure = next((status for kind, status in _STATUSES.items() if error.is_of(kind)), 500)
+    return _CUT_SHORT.get(error.run.status, of_failure)
 
 
 def answer_to(error: BaseException, detail: str | None = None) -> Response:
     status = status_of(error)
     # Sending the message of a run that was cut short again might repeat a tool.
-    was_cut_short = isinstance(error, RunEndedError) and error.run.status != "failed"
+    was_cut_short = isinstance(error, RunEndedError) and error.run.status in _CUT_SHORT
     seconds = None if was_cut_short else _RETRY_AFTER.get(status)
     headers = {"Retry-After": seconds} if seconds else None
     return JSONResponse({"detail": clean_text(detail or str(error))}, status, headers)
