@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --quiet
 # Each takes a whole file, so that while one waits the others have work for the cores.
 PYTEST := $(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo chat install test test-all lint bench chaos simulate
+.PHONY: demo chat install test test-all lint bench chaos simulate crashes
 
 demo: .venv/.installed
 	@$(BIN)/python examples/demo.py "$$DEMO_URL"
@@ -40,6 +40,9 @@ chaos: .venv/.installed
 
 simulate: .venv/.installed
 	PYTHONPATH=tests $(BIN)/python -m simulation $(ARGS)
+
+crashes: .venv/.installed
+	PYTHONPATH=tests $(BIN)/python -m crashes $(ARGS)
 
 # The peer's other back ends would bring in cloud SDKs that its Redis service does not use.
 .venv/.bench-installed: .venv/.installed

@@ -5,7 +5,9 @@ is imported on first use, as it brings in all of its command line.
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
+import copy
 import functools
 import importlib
 import inspect
@@ -14,12 +16,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from google.adk.agents import BaseAgent, LlmAgent, LoopAgent, ParallelAgent, SequentialAgent
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.agents.readonly_context import ReadonlyContext
+from google.adk.apps import ResumabilityConfig
 from google.adk.events import Event
 from google.adk.memory import BaseMemoryService
+from google.adk.plugins import BasePlugin
 from google.adk.runners import Runner
-from google.adk.sessions import Session
+from google.adk.sessions import BaseSessionService, Session
+from google.genai import types
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -32,6 +38,13 @@ T = TypeVar("T")
 CONFIRMATION_CALL = "adk_request_confirmation"
 CREDENTIAL_CALL = "adk_request_credential"
 INPUT_CALL = "adk_request_input"
+REQUEST_CALLS = CONFIRMATION_CALL, CREDENTIAL_CALL, INPUT_CALL
+"""By these it asks a person for something."""
+FINISH_TASK_CALL = "finish_task"
+TASK_RESULTS = "Task completed.", "Task failed."
+OUTPUT_CALL = "set_model_response"
+CONTROL_CALLS = "transfer_to_agent", "exit_loop", OUTPUT_CALL, FINISH_TASK_CALL
+"""Its tools that only steer the invocation, and have no effect outside the session."""
 SPAN_ATTRIBUTE_PREFIX = "gcp.vertex.agent."
 TOKEN_CACHE_SUFFIXES = ("_token_cache", "_existing_exchanged_credential")
 """Of the state keys in which its Google Cloud tools and its OpenAPI tool keep their tokens."""
@@ -50,6 +63,22 @@ LOCAL_SERVICES = {
     "SqliteMemoryService": "in SQLite",
 }
 """Where each keeps its data. By name, as some are private, and some are not in every version."""
+
+
+def ends_a_task(event: Event) -> bool:
+    return any(
+        each.name == FINISH_TASK_CALL and (each.response or {}).get("result") in TASK_RESULTS
+        for each in event.get_function_responses()
+    )
+
+
+def task_failure() -> types.FunctionResponse:
+    return types.FunctionResponse(name=FINISH_TASK_CALL, response={"result": TASK_RESULTS[1]})
+
+
+def node_of(event: Event) -> Any:
+    """The `node_info` for another event of the same node, which is not that node's output."""
+    return type(event.node_info)(path=event.node_info.path)
 
 
 def v0_event_columns() -> list[str]:
@@ -100,6 +129,71 @@ def abort_argument(runner: Runner, signal: asyncio.Event) -> dict[str, Any]:
     """For `run_async`. ADK 2.8 takes no signal."""
     takes_signal = "abort_signal" in inspect.signature(runner.run_async).parameters
     return {"abort_signal": signal} if takes_signal else {}
+
+
+def stock_class_of(agent: object) -> type[BaseAgent] | None:
+    """The class of ADK's whose control flow the agent has, or None if it has its own."""
+    for kind in LlmAgent, SequentialAgent, LoopAgent, ParallelAgent:
+        flow = (getattr(type(agent), n, None) is getattr(kind, n) for n in _CONTROL_FLOW)
+        if isinstance(agent, kind) and all(flow):
+            return kind
+    return None
+
+
+_CONTROL_FLOW = "run_async", "_run_async_impl"
+
+
+def resuming_runner(
+    runner: Runner,
+    sessions: BaseSessionService,
+    plugin: BasePlugin,
+    first: BaseAgent | None,
+    message: types.Content | None,
+) -> Runner:
+    """A copy that takes up the invocation of a stored message, and begins it with `first`.
+
+    The plugin comes second, and must give the context the app's own `resumability_config`. It must
+    also set the context's agent, which is how `first` begins unless the root is an LlmAgent.
+    """
+    resuming = copy.copy(runner)
+    resuming.session_service = sessions
+    resuming.plugin_manager = manager = copy.copy(runner.plugin_manager)
+    manager.plugins = [*manager.plugins[:1], plugin, *manager.plugins[1:]]
+    find = resuming._find_user_message_for_invocation  # 2.8's passes over one with no text
+    vars(resuming)["_find_user_message_for_invocation"] = lambda *a, **k: find(*a, **k) or message
+    if not isinstance(runner.agent, LlmAgent):
+        resuming.resumability_config = ResumabilityConfig(is_resumable=True)
+        vars(resuming)["_find_agent_to_run"] = runner._find_agent_to_run  # as the app's config says
+    elif first:
+        if isinstance(first, LlmAgent) and first.name == runner.agent.name:
+            first.mode = first.mode or "chat"  # 2.8 sets the root's only as it first runs it
+        run_node = resuming._run_node_async
+        vars(resuming)["_run_node_async"] = lambda **given: run_node(**given | {"node": first})
+    return resuming
+
+
+def watch_tool_threads(
+    max_workers: int | None, note: Callable[[concurrent.futures.Future[Any]], None]
+) -> None:
+    """From now on, `note` gets each call in one of ADK's pools, in the context that submits it.
+
+    Its own toolsets use the default pool. ADK 2.8 has pools for live calls only.
+    """
+    if get_pool := _tool_pools():
+        for pool in [get_pool(), *([get_pool(max_workers)] if max_workers else [])]:
+            vars(pool).setdefault("submit", functools.partial(_submit, pool, note))
+
+
+def _submit(pool: Any, note: Callable[[Any], None], *call: Any) -> Any:
+    note(future := type(pool).submit(pool, *call))
+    return future
+
+
+@functools.cache
+def _tool_pools() -> Any:
+    with contextlib.suppress(ImportError, AttributeError):
+        return importlib.import_module("google.adk.utils._sync_runner").get_tool_thread_pool
+    return None
 
 
 # The server's private names

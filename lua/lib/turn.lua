@@ -4,6 +4,8 @@ local turn = {}
 -- For this long after its lease, a frozen holder can still go on if no one else came.
 local ABANDONED_MS = 3600000
 
+local judged_at = call.now
+
 local function leave_queue(token)
   redis.call('ZREM', keys.turn_queue, token)
   redis.call('HDEL', keys.turn, token)
@@ -21,7 +23,18 @@ function turn.lease_end(token)
 end
 
 function turn.is_live(token)
-  return turn.lease_end(token) > call.now
+  return turn.lease_end(token) > judged_at
+end
+
+-- Nobody can renew during an outage, so a lease that ran out in one still counts. `outage_ms` is
+-- how long ago the caller's last one began. A request that was held up has just been through one.
+function turn.allow_for_outage(outage_ms, lease_ms)
+  judged_at = request.age() > lease_ms / 4 and 0 or call.now - outage_ms
+end
+
+-- Ends the holder's lease, whatever the outages, but leaves it the turn until another takes it.
+function turn.end_lease()
+  redis.call('HSET', keys.turn, 'until', 0)
 end
 
 -- The ticket whose turn it is, or is about to be. Waiters whose lease has run out are dropped.

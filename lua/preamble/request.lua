@@ -30,6 +30,11 @@ function request.refusal()
   request.earlier_reply = status and { status, receipt[3] } or nil
 end
 
+-- Milliseconds since the call began.
+function request.age()
+  return call.now - (deadline - call.settings.receipt_ttl)
+end
+
 -- Returns the reply, and keeps it for a later sending. For writes that must not be repeated.
 function request.conclude(status, detail)
   write_receipt('status', status, 'detail', detail or '')

@@ -6,6 +6,7 @@
 local ending = require 'runs/lib/ending'
 local keyring = require 'lib/keyring'
 local ledger = require 'runs/lib/ledger'
+local rollback = require 'runs/lib/rollback'
 local turn = require 'lib/turn'
 
 local refusal = keyring.refusal({})
@@ -23,15 +24,19 @@ if earlier then
   return { 'repeated', ledger.reply(earlier), ledger.has_orphan() }
 end
 
-local unfinished = ledger.unfinished()
+local unfinished, ahead = ledger.unfinished(), 0
+-- An answer to a call is no message that a correction replaces, and may never come again.
+local function is_replaced(run) return args.on_busy == 'interrupt' and not run.is_answer end
+for _, run in ipairs(unfinished) do
+  ahead = ahead + (is_replaced(run) and 0 or 1)
+end
 if args.on_busy == 'reject' and (#unfinished > 0 or turn.first()) then
   return { 'busy', ledger.has_orphan() }
-elseif args.on_busy == 'enqueue' and #unfinished > args.max_queued then
+elseif ahead > args.max_queued then
   return { 'full', ledger.has_orphan() }
-elseif args.on_busy == 'interrupt' then
-  for _, run in ipairs(unfinished) do
-    ending.cancel(run)
-  end
+end
+for _, run in ipairs(unfinished) do
+  if is_replaced(run) then ending.cancel(run) end
 end
 
 local place = turn.next_place(ledger.last_place())
@@ -46,6 +51,7 @@ local run = {
   id = args.id, number = header.count, status = 'queued', attempt = 1, accepted = call.now,
   ticket = args.token, place = place, key = args.key, body = args.body,
   can_move = args.can_move, can_start_elsewhere = args.can_start_elsewhere, written = 0,
+  is_answer = args.is_answer, replication_id = rollback.replication_id(),
 }
 ledger.store(run)
 ledger.put(run, 'request', args.request)

@@ -11,7 +11,6 @@ if not run then return { 'missing' } end
 
 if not run.ended and not (args.withdraws and run.started) then
   ending.cancel(run)
-  if args.withdraws then ledger.free_key(run) end
   ledger.save()
   turn.wake('status')
 end

@@ -4,11 +4,13 @@
 -- Replies: {ok} | {lost}
 local ending = require 'runs/lib/ending'
 local ledger = require 'runs/lib/ledger'
+local rollback = require 'runs/lib/rollback'
 local turn = require 'lib/turn'
 
 local run = ledger.with_ticket(args.id, args.token)
-if not run then return { 'lost' } end
+if not run or rollback.is_proven(run, args.confirmed) then return { 'lost' } end
 
+if args.has_closed_calls then redis.call('HDEL', keys.head, 'open_since') end
 run.invocation_id = args.invocation_id or run.invocation_id
 run.error_types = args.error_types[1] and args.error_types
 ending.finish(run, args.status, args.error)

@@ -4,6 +4,8 @@
 -- Replies: {ok} | {lost} if the ticket did not hold the turn
 local turn = require 'lib/turn'
 
-local reply = request.conclude(turn.leave(args.token) and 'ok' or 'lost')
+local was_held = turn.leave(args.token)
+if was_held and args.has_closed_calls then redis.call('HDEL', keys.head, 'open_since') end
+local reply = request.conclude(was_held and 'ok' or 'lost')
 if turn.first() then turn.wake('status') end
 return reply

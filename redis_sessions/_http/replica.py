@@ -17,7 +17,6 @@ from .._runs.model import OnBusy, Settings
 from .._runs.worker import Worker
 from .._sessions.service import RedisSessionService
 from .._store.keys import Owner
-from .._turns import ticket
 from .shutdown import Drain
 
 OnDisconnect = Literal["abort", "continue"]
@@ -59,7 +58,7 @@ class Replica:
     def turn(self, owner: Owner, wait: float) -> AbstractAsyncContextManager[None]:
         """Behind every run that came earlier, even one that has still to be adopted."""
         lease, adopts = self.settings.lease, functools.partial(self.worker.adopts, owner.app)
-        return ticket.turn(self.backend, owner, wait=wait, lease=lease, will_adopt=adopts)
+        return self.service._turn(owner, wait, lease, adopts)
 
     @contextlib.asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:

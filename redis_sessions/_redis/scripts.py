@@ -43,9 +43,10 @@ def read(path: str) -> str:
     return _LUA.joinpath(path).read_text("utf-8")
 
 
-def load(path: str, *, with_shebang: bool, preamble: str = "") -> Script:
+def load(path: str, *, with_shebang: bool, allows_oom: bool = False, preamble: str = "") -> Script:
     """`preamble` runs first. The script and its modules see its locals, and it sees WRITES."""
     shebang, body = read(path).split("\n", 1)
+    shebang = "#!lua flags=allow-oom" if allows_oom else shebang
     writes, adds_data = "no-writes" not in shebang, "flags=" not in shebang
     modules, wanted = {}, _REQUIRED.findall(body)
     for name in wanted:  # it grows as we go

@@ -6,33 +6,35 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
-from google.adk.errors import StaleSessionError
 from google.adk.runners import Runner
-from google.adk.sessions import Session
 
 from .. import _adk
 from .._common import tasks, telemetry
-from .._common.errors import RedisSessionsError, StoreUnavailableError, TurnLostError
+from .._common.errors import RedisSessionsError, TurnLostError
 from .._sessions.compacted.config import skipping_compacted
 from .._sessions.service import RedisSessionService
 from .._store import origins
 from .._turns import fence
-from . import recovery
 from .frames import FrameWriter
+from .history import History
 from .model import MAX_ATTEMPTS, Ending, Settings
+from .observer import Observer
+from .patience import despite_outages
+from .recovery.checkpoint import Position
+from .recovery.plan import CannotGoOnError
+from .recovery.resumption import Resumption, is_already_stored, make_plan
 from .request import RunRequest
-from .ticket import Claim, RunLostError, RunTicket
-from .wakeups import CHECK_SECONDS
+from .ticket import ROLLED_BACK, Claim, RunLostError, RunTicket
 
 logger = logging.getLogger("redis_sessions")
 
-T = TypeVar("T")
 RunnerFor = Callable[[str], Awaitable[Runner]]
 
-# How long a cancelled agent may take to record that, before it is fenced off.
+# How long a cancelled agent may take to clean up. It can store nothing meanwhile.
 _WIND_DOWN_SECONDS = 2.0
+_KEEP_RESULTS_SECONDS = 1.0
 
 
 class Attempt:
@@ -49,163 +51,176 @@ class Attempt:
         claim: Claim,
     ) -> None:
         """`own_request` is as its caller gave it, or None for a run that was adopted."""
-        self.exception: Exception | None = None
+        self.exception: BaseException | None = None
         """What the run has failed with. Redis gets only its types and its text."""
         self.has_ending = False
-        self._pace = pace
-        self._service, self._runner_for, self._settings = service, runner_for, settings
-        self._ticket, self._own_request, self._claim = ticket, own_request, claim
+        self._runner_for, self._settings, self._pace = runner_for, settings, pace
+        self._ticket, self._claim = ticket, claim
         self._backend, self._owner = ticket.store.backend, ticket.owner
         self._frames = FrameWriter(ticket, claim)
+        self._history = History(service, ticket, claim, self._frames, own_request)
+        self._observer = Observer(self._frames.add_checkpoint)
+        self._abort = asyncio.Event()
         self._began = time.monotonic() - claim.seconds_running
 
     async def run_to_end(self) -> None:
-        run, frames = self._claim.run, self._frames
+        run, ticket, frames = self._claim.run, self._ticket, self._frames
         if run.started_at and self._claim.is_new:
             telemetry.run_queue_time.record(run.started_at - run.created_at)
         try:
-            with fence.writing_under(self._backend, self._owner, self._ticket.token):
+            with fence.writing_under(self._backend, self._owner, ticket.token):
                 ending, self.has_ending = await self._reach_ending(), True
-                if ending.closes_calls:
-                    await self._close_calls_if_possible(ending)
+                is_closed = ending.status == "succeeded" or await self._close(ending)
+            with contextlib.suppress(TimeoutError):  # no cancel stops a thread
+                async with asyncio.timeout(self._seconds_left()):
+                    await self._observer.wait_for_threads()
             with contextlib.suppress(RedisSessionsError):  # a full store must not stop the end
-                await despite_outages(frames.flush)
-            await despite_outages(lambda: self._ticket.end(ending, frames.invocation_id))
+                await despite_outages(ticket, frames.flush)
+            await despite_outages(
+                ticket, lambda: ticket.end(ending, frames.invocation_id, has_closed_calls=is_closed)
+            )
         except TurnLostError:
             raise RunLostError from None
+        except asyncio.CancelledError:
+            with fence.writing_under(self._backend, self._owner, ticket.token):
+                await self._keep_results_for_the_next_replica()
+            raise
         finally:
             frames.stop()
         telemetry.run_duration.record(time.monotonic() - self._began, {"status": ending.status})
         telemetry.run_outcomes.add(1, {"status": ending.status})
 
     async def _reach_ending(self) -> Ending:
+        if self._claim.may_be_rolled_back:
+            return Ending("interrupted", ROLLED_BACK)
         if self._ticket.cancelled.done():
             return Ending("cancelled")
-        try:
-            runner = await self._runner_for(self._owner.app)
-            step = self._request() if self._claim.is_new else await self._recover(runner)
-            return step if isinstance(step, Ending) else await self._run_agent(runner, step)
-        except (RunLostError, TurnLostError):
-            raise
-        except Exception as error:
-            self.exception = error
-            logger.error("A run on %s failed.", self._owner, exc_info=error)
-            # When the store refused a tool's result, the model must learn that the tool has run.
-            is_stores = isinstance(error, RedisSessionsError | StaleSessionError)
-            return Ending.failed(error, closes_calls=is_stores)
-
-    async def _recover(self, runner: Runner) -> RunRequest | Ending:
-        """After a takeover: what to ask the Runner for, or else how the run ends."""
-        claim, request, repeatable = self._claim, self._request(), self._settings.repeatable_tools
-        trail = self._trail(await despite_outages(self._session))
-        is_resumable = bool(runner.resumability_config and runner.resumability_config.is_resumable)
-        if is_resumable and (trail.is_finished(runner.agent) or trail.waits_for_person()):
-            return Ending("succeeded")
+        if self._claim.number > MAX_ATTEMPTS:
+            return _interrupted(f"so did those of all {MAX_ATTEMPTS} attempts")
         if self._seconds_left() <= 0:
             return self._timed_out()
-        obstacles = {
-            "its caller, temp: keys or run_config were only in that process": not claim.can_move,
-            f"so did those of all {MAX_ATTEMPTS} attempts": claim.run.attempt >= MAX_ATTEMPTS,
-            "the app is not resumable": trail.has_begun and not is_resumable,
-            "a node of its workflow would call a tool again": trail.has_begun
-            and trail.would_forget_a_call(runner.agent, repeatable),
-            "another turn has been taken since": trail.has_begun
-            and (trail.is_overtaken or not trail.invocation_id),
-        }
-        for obstacle in (text for text, applies in obstacles.items() if applies):
-            return Ending("interrupted", f"Its replica stopped, and {obstacle}")
-        self._frames.add_restart()
-        await despite_outages(self._frames.flush)
-        if not trail.has_begun:
-            return request
-        await self._close_calls("interrupted", repeatable)
-        if checkpoints := trail.missing_checkpoints(runner.agent):
-            await self._service.append_events(await self._session(), checkpoints)
-        delta = None if trail.own else request.state_delta
-        return replace(
-            request, new_message=None, state_delta=delta, invocation_id=trail.invocation_id
-        )
+        blocks = list[fence.Block]()
 
-    async def _run_agent(self, runner: Runner, request: RunRequest) -> Ending:
-        """In a task of its own, so that it can be stopped and fenced from outside."""
-        if self._settings.skip_compacted:  # this replica's setting, so no part of the request
-            request = replace(request, run_config=skipping_compacted(runner, request.run_config))
-        abort, blocks = asyncio.Event(), list[fence.Block]()
-        ids: dict[str, Any] = {"user_id": self._owner.user, "session_id": self._owner.session}
-        arguments = ids | vars(request) | _adk.abort_argument(runner, abort)
-
-        async def run() -> None:
+        async def work() -> None:
             with fence.writing_under(self._backend, self._owner, self._ticket.token) as block:
                 blocks.append(block)
-                async with contextlib.aclosing(runner.run_async(**arguments)) as events:
-                    async for event in events:
-                        await self._frames.add(event)
-                        if self._pace:
-                            await self._pace.acquire()
-            await self._frames.flush()
+                await self._work()
 
-        # The agent writes for this session alone, and for nothing once it is deleted.
-        origins.bind_only_to(origins.Origin(self._backend.executor, self._owner, self._claim.birth))
-        agent = tasks.spawn(run(), f"the agent of run {self._ticket.run_id}")
-        try:
-            ends = [agent, self._ticket.cancelled]
-            await asyncio.wait(ends, timeout=self._seconds_left(), return_when="FIRST_COMPLETED")
-            if agent.cancelled():
-                return Ending(
-                    "failed", "CancelledError: The agent's task was cancelled from inside"
-                )
-            if agent.done():
-                agent.result()
-                return Ending("succeeded", closes_calls=False)
-            if not self._ticket.cancelled.done():
-                return self._timed_out()
-            abort.set()  # ADK records this in the session, as it would a client's leaving
-            agent.cancel()  # a SequentialAgent looks at the signal only between events
-            await asyncio.wait([agent], timeout=_WIND_DOWN_SECONDS)
-            return Ending("cancelled")
-        finally:
-            # From here it can store nothing, not even that it was aborted.
+        def stop() -> None:
+            """From here it can store nothing, and so ADK cannot say that its calls were aborted."""
+            self._observer.stop()
             for block in blocks:
                 block.revoke()
             agent.cancel()
 
-    async def _close_calls_if_possible(self, ending: Ending) -> None:
+        # The agent writes for this session alone, and for nothing once it is deleted.
+        origins.bind_only_to(origins.Origin(self._backend.executor, self._owner, self._claim.birth))
+        agent = tasks.spawn(work(), f"the agent of run {self._ticket.run_id}")
         try:
-            await self._close_calls("cancelled" if ending.status == "cancelled" else "interrupted")
-        except TurnLostError:
+            ends = [agent, self._ticket.cancelled]
+            await asyncio.wait(ends, timeout=self._seconds_left(), return_when="FIRST_COMPLETED")
+        except asyncio.CancelledError:
+            self._observer.is_handing_over = True
             raise
-        except (RedisSessionsError, ValueError) as error:
-            logger.warning("A run's open calls on %s stay open: %s", self._owner, error)
+        finally:
+            is_done = agent.done()
+            stop()
+        if is_done:
+            return await self._ending_of(agent)
+        if not self._ticket.cancelled.done():
+            return self._timed_out()
+        self._abort.set()  # for tools that look at it, and so that plugins hear of the run's end
+        await asyncio.wait([agent], timeout=_WIND_DOWN_SECONDS)
+        agent.cancel()
+        return Ending("cancelled")
 
-    async def _close_calls(self, how: str, repeatable: tuple[str, ...] = ()) -> None:
-        frames = self._frames
-
-        async def close() -> None:
-            trail = self._trail(session := await self._session())
-            frames.invocation_id = trail.invocation_id
-            calls = recovery.calls_to_close(trail.open_calls(), repeatable)
-            closing = recovery.closing_events(calls, how)
-            await self._service.append_events(session, closing)
-            for event in [*frames.unframed(trail.own, trail.new), *closing]:
-                await frames.add(event)
-            await frames.flush()
-
-        await despite_outages(close, StaleSessionError)
-
-    def _request(self) -> RunRequest:
-        return self._own_request or self._ticket.request_in(self._claim)
-
-    def _trail(self, session: Session) -> recovery.Trail:
-        invocation_id = self._frames.invocation_id
-        return recovery.Trail(session.events, self._claim, self._request(), invocation_id)
-
-    async def _session(self) -> Session:
-        app, user, session_id = self._owner.ids
-        assert user is not None and session_id is not None
-        session = await self._service.get_session(app_name=app, user_id=user, session_id=session_id)
-        if session is None:
+    async def _ending_of(self, agent: asyncio.Task[None]) -> Ending:
+        ticket = self._ticket
+        if agent.cancelled():
+            return Ending("failed", "CancelledError: The agent's task was cancelled from inside")
+        if (error := self._observer.failure or agent.exception()) is None:
+            return Ending("succeeded")
+        if isinstance(error, CannotGoOnError):
+            return _interrupted(str(error))
+        if isinstance(error, RunLostError) or not isinstance(error, Exception):
+            raise error
+        # The agent may have lost a turn of its own, on another session.
+        if isinstance(error, TurnLostError) and not await despite_outages(ticket, ticket.renew):
             raise RunLostError
-        return session
+        self.exception = error
+        logger.error("A run on %s failed.", self._owner, exc_info=error)
+        return Ending.failed(error)
+
+    async def _work(self) -> None:
+        """In a task of its own, so that it can be stopped and fenced from outside."""
+        runner, history = await self._runner_for(self._owner.app), self._history
+        Observer.install(runner)
+        self._observer.position = Position(runner.agent)
+        await history.close_earlier_calls()
+        if self._claim.is_new:
+            return await self._run_agent(runner, history.request())
+        trail, request = await history.read(), history.request()
+        config, can_move = runner.resumability_config, self._claim.can_move
+        obstacles = {
+            "its caller, temp: keys or run_config were only in that process": not can_move,
+            "the app is not resumable": trail.has_begun and config and not config.is_resumable,
+            "another turn has been taken since": trail.has_begun
+            and (trail.is_overtaken or not trail.invocation_id),
+        }
+        for obstacle in (text for text, applies in obstacles.items() if applies):
+            raise CannotGoOnError(obstacle)
+        if not trail.has_begun:
+            await history.restart([])
+            return await self._run_agent(runner, request)
+        plan = make_plan(runner.agent, trail, history.checkpoint(), self._settings.repeatable_tools)
+        self._observer.position = Position(runner.agent, plan.checkpoint, plan.reentered)
+        await history.restart(plan.closing)
+        resumption = Resumption(runner, plan, request.new_message)
+        delta = None if trail.own else request.state_delta
+        request = replace(
+            request, new_message=None, state_delta=delta, invocation_id=trail.invocation_id
+        )
+        await self._run_agent(resumption.runner, request)
+        resumption.check_it_went_to_plan()
+
+    async def _run_agent(self, runner: Runner, request: RunRequest) -> None:
+        if self._settings.skip_compacted:  # this replica's setting, so no part of the request
+            request = replace(request, run_config=skipping_compacted(runner, request.run_config))
+        ids: dict[str, Any] = {"user_id": self._owner.user, "session_id": self._owner.session}
+        arguments = ids | vars(request) | _adk.abort_argument(runner, self._abort)
+        observer = self._observer
+        with observer.observing(request.run_config):
+            async with contextlib.aclosing(runner.run_async(**arguments)) as events:
+                async for event in events:
+                    if is_already_stored(event):
+                        continue
+                    if not event.partial:
+                        observer.note_stored(event)
+                        self._ticket.note_confirmed(events=observer.event_count())
+                    self._history.text.add(event)
+                    await self._frames.add(event)
+                    if self._pace:
+                        await self._pace.acquire()
+        await self._frames.flush()
+
+    async def _close(self, ending: Ending) -> bool:
+        """Returns whether no call is left open. If one may be, the next turn closes it."""
+        if self._claim.number > MAX_ATTEMPTS + 1:  # reading the session may be what kills replicas
+            return False
+        try:
+            return await self._history.close(ending, self._observer)
+        except (RunLostError, TurnLostError):
+            raise
+        except Exception as error:
+            logger.warning(
+                "A run's open calls on %s are left to the next turn: %s", self._owner, error
+            )
+            return False
+
+    async def _keep_results_for_the_next_replica(self) -> None:
+        with contextlib.suppress(Exception):  # it then closes those calls too
+            async with asyncio.timeout(_KEEP_RESULTS_SECONDS):
+                await self._history.keep_results(self._observer, "interrupted")
 
     def _seconds_left(self) -> float:
         return self._began + self._settings.run_timeout - time.monotonic()
@@ -215,14 +230,5 @@ class Attempt:
         return Ending("failed", f"TimeoutError: The run took longer than run_timeout ({limit:g} s)")
 
 
-async def despite_outages(step: Callable[[], Awaitable[T]], *passing: type[Exception]) -> T:
-    """A run must reach its end, so it waits for Redis for as long as this replica has it."""
-    passing = StoreUnavailableError, *passing
-    while True:
-        try:
-            return await step()
-        except TurnLostError:
-            raise
-        except passing as error:
-            logger.warning("A run is waiting for Redis: %s", error)
-            await asyncio.sleep(CHECK_SECONDS)
+def _interrupted(obstacle: str) -> Ending:
+    return Ending("interrupted", f"Its replica stopped, and {obstacle}")

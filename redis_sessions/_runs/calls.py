@@ -8,7 +8,7 @@ from .._turns.run_keys import RunKeys
 
 
 class NewFrame(NamedTuple):
-    """A frame as the script takes it."""
+    """A frame, or a checkpoint, as the script takes it."""
 
     kind: str
     body: bytes
@@ -20,6 +20,13 @@ class NewFrame(NamedTuple):
         return self.kind == "event" and not self.stored_event
 
 
+class Confirmed(NamedTuple):
+    """What Redis has confirmed to the ticket that has the turn, and must still have."""
+
+    frames: int
+    events: int
+
+
 class _RunsCall(ScriptCall):
     run_keys: RunKeys
 
@@ -27,6 +34,10 @@ class _RunsCall(ScriptCall):
 class _TicketCall(_RunsCall):
     id: str
     token: str
+
+
+class _HolderCall(_TicketCall):
+    confirmed: Confirmed | None
 
 
 class AcceptRun(_TicketCall):
@@ -45,6 +56,7 @@ class AcceptRun(_TicketCall):
     max_queued: int
     can_move: bool
     can_start_elsewhere: bool
+    is_answer: bool
 
 
 class ClaimRun(_TicketCall):
@@ -52,21 +64,25 @@ class ClaimRun(_TicketCall):
     SKIPS = ("rights", "types")
     MUST_LAST = True
     lease_ms: int
+    outage_ms: int
+    max_attempts: int
 
 
-class RenewRun(_TicketCall):
+class RenewRun(_HolderCall):
     LUA = "runs/renew_run.lua"
     SKIPS = ("layout", "rights", "types")
     APPLIED = ()  # a lost renewal only shortens the lease
     lease_ms: int
+    replication_id: str
+    """One that the last reply gave, or ""."""
 
 
-class HandOverRun(_TicketCall):
+class HandOverRun(_HolderCall):
     LUA = "runs/hand_over_run.lua"
     SKIPS = ("layout", "rights", "types")
 
 
-class AddFrames(_TicketCall):
+class AddFrames(_HolderCall):
     LUA = "runs/add_frames.lua"
     SKIPS = ("types",)
     written: int
@@ -78,12 +94,13 @@ class AddFrames(_TicketCall):
         return not all(frame.is_partial for frame in self.frames)
 
 
-class EndRun(_TicketCall):
+class EndRun(_HolderCall):
     LUA = "runs/end_run.lua"
     SKIPS = ("types",)
     status: str
     error: bytes
     error_types: Sequence[str]
+    has_closed_calls: bool
     invocation_id: str | None
 
 
@@ -93,7 +110,9 @@ class AdoptRun(_RunsCall):
     MUST_LAST = True
     token: str
     lease_ms: int
-    error_if_ended: bytes
+    outage_ms: int
+    error_if_tied: bytes
+    error_if_rolled_back: bytes
     own_tokens: Sequence[str]
     """Those of the runs that the caller has, whose leases may have lapsed in an outage."""
 
@@ -103,7 +122,7 @@ class CancelRun(_RunsCall):
     SKIPS = ("types",)
     id: str
     withdraws: bool
-    """Only if it has not begun, and then its idempotency key is free again."""
+    """Only if it has not begun."""
 
 
 class ReadRuns(_RunsCall):

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from .._common import tasks, telemetry
 from .._common.errors import RedisSessionsError
-from .attempt import Attempt, despite_outages
+from .attempt import Attempt
+from .patience import despite_outages
 from .ticket import Claim, RunLostError, RunTicket
 from .wakeups import Wakeups, Watch
 
@@ -87,6 +88,8 @@ class Execution:
                 with contextlib.suppress(RedisSessionsError):
                     await ticket.renew()
 
-        self.attempt = self._new_attempt(ticket.claim_in(await despite_outages(ticket.take)))
+        self.attempt = self._new_attempt(
+            ticket.claim_in(await despite_outages(ticket, ticket.take, waits_it_out=True))
+        )
         with tasks.alongside(renew_on_each_cue, f"listen for a cancel of run {ticket.run_id}"):
             await self.attempt.run_to_end()

@@ -53,6 +53,10 @@ class FrameWriter:
     def add_restart(self) -> None:
         self._push(NewFrame("restart", b"", ""))
 
+    async def add_checkpoint(self, packed: bytes) -> None:
+        self._push(NewFrame("checkpoint", self._ticket.store.seal(packed), ""))
+        await self.flush()
+
     def unframed(self, events: list[Event], among: list[Event]) -> list[Event]:
         """Those of a run's stored events that the Runner gives out, and that have no frame yet.
 
@@ -95,6 +99,8 @@ class FrameWriter:
             self._unreplicated = [] if is_replicated else self._unreplicated + batch
             del self._unreplicated[:-_MOST_UNREPLICATED_FRAMES]
             self._written += len(batch)
+            if is_replicated:
+                self._ticket.note_confirmed(frames=self._written)
             self._pending_bytes -= sum(len(frame.body) for frame in batch)
             del self._pending[: len(batch)]
 

@@ -29,7 +29,7 @@ class Run:
     id: str
     status: Status
     attempt: int
-    """From 1. It goes up each time that the run goes on after losing its replica."""
+    """From 1. It goes up each time that another replica takes the run over, to 3 at most."""
     invocation_id: str | None
     """ADK's id for the run's events, once there is one."""
     created_at: float
@@ -61,15 +61,16 @@ class Ending(NamedTuple):
     error: str | None = None
     error_types: Sequence[str] = ()
     """The classes of what was raised, so that any replica can tell what kind of failure it was."""
-    closes_calls: bool = True
+    is_stop: bool = True
+    """We stopped the agent, which had neither finished nor raised."""
 
     @classmethod
-    def failed(cls, error: Exception, *, closes_calls: bool) -> "Ending":
+    def failed(cls, error: BaseException) -> "Ending":
         # Not an agent's own classes: their names are not ours to interpret, or to store unsealed.
         known = "redis_sessions.", "google.adk.errors", "builtins"
         types = [kind.__name__ for kind in type(error).__mro__ if kind.__module__.startswith(known)]
         text = f"{type(error).__name__}: {message_in_mid_turn(error)}"
-        return cls("failed", text, types[: types.index("BaseException")], closes_calls)
+        return cls("failed", text, types[: types.index("BaseException")], is_stop=False)
 
 
 class RunEndedError(Exception):

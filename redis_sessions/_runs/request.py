@@ -13,6 +13,7 @@ from .._codec.events import to_document, validate
 from .._codec.values import canonical, pack, unpack
 from .._common.limits import check_name, check_size
 from .._sessions.compacted.config import SkipCompacted
+from .._state.adk_writes import count_results
 from .._state.records import storable
 
 # The ids and the role in the message's event, so that a message which passes here is stored too.
@@ -47,7 +48,8 @@ class RunRequest:
         is_whole = len(delta) == len(self.state_delta or {}) and (
             config is not None or self.run_config is None
         )
-        return EncodedRequest(pack(fields), hashlib.blake2b(identity).hexdigest()[:32], is_whole)
+        digest, is_answer = hashlib.blake2b(identity).hexdigest()[:32], count_results(message) > 0
+        return EncodedRequest(pack(fields), digest, is_whole, is_answer)
 
     def detached(self) -> "RunRequest":
         """A copy, as the caller may change its objects while the run waits, and ADK does too."""
@@ -79,6 +81,8 @@ class EncodedRequest:
     digest: str
     is_whole: bool
     """False if `temp:` keys or the run_config stay in this process, so the run cannot move."""
+    is_answer: bool
+    """It answers a call: it is a job's result, an approval or a login."""
 
 
 def _stored_form(config: RunConfig | None) -> str | None:

@@ -50,13 +50,10 @@ def digest(text: str) -> str:
     return hashlib.blake2b(clean_text(text).encode(), digest_size=16).hexdigest()
 
 
-async def sessions_with_orphans(backend: Backend, app: str) -> list[Owner]:
-    found = []
-    for number in backend.keys.partitions:
-        partition = backend.keys.partition(app, number)
-        call = calls.FindOrphans(schedule=run_keys.schedule(partition), limit=_ORPHANS_PER_SCAN)
-        found += (await backend.executor.run(call, partition)).details[0]
-    return [backend.keys.session_named(app, member) for member in found]
+async def sessions_with_orphans(backend: Backend, partition: Owner) -> list[Owner]:
+    call = calls.FindOrphans(schedule=run_keys.schedule(partition), limit=_ORPHANS_PER_SCAN)
+    found = (await backend.executor.run(call, partition)).details[0]
+    return [backend.keys.session_named(partition.app, member) for member in found]
 
 
 class RunStore:

@@ -11,11 +11,14 @@ from .._common.options import milliseconds
 from .._store.types import Outcome
 from .._turns.ticket import Ticket
 from . import calls
-from .model import MAX_QUEUED, Ending, Moves, OnBusy, Run, Settings
+from .model import MAX_ATTEMPTS, MAX_QUEUED, Ending, Moves, OnBusy, Run, Settings
 from .request import EncodedRequest, RunRequest
 from .store import RunStore, digest
 
 NEVER_BEGAN = "Its replica stopped before it began, and it could not move to another"
+ROLLED_BACK = (
+    "Redis restarted or failed over, and may have lost what this run did. Its tools may have run"
+)
 
 
 class RunLostError(Exception):
@@ -31,17 +34,25 @@ class Claim(NamedTuple):
 
     run: Run
     sealed_request: bytes
+    sealed_checkpoint: bytes
     seconds_running: float
-    is_new: bool
-    """No earlier ticket has had the turn for it."""
+    number: int
+    """Among the run's claims, from 1."""
     can_move: bool
+    may_be_rolled_back: bool
     is_undisturbed: bool
     """No turn but this run's has been taken since it started."""
     events_before: int
+    earlier_open_since: int | None
+    """The events behind so many may have a call that an earlier run could not close."""
     frames_written: int
     last_framed_event: str
     birth: str
     """Of its session."""
+
+    @property
+    def is_new(self) -> bool:
+        return self.number == 1
 
 
 class RunTicket(Ticket):
@@ -56,7 +67,9 @@ class RunTicket(Ticket):
         self.is_waiting = False
         self.cancelled: asyncio.Future[None] = self._loop.create_future()
         self.lost: asyncio.Future[None] = self._loop.create_future()
-        self._settings = settings
+        self.confirmed: calls.Confirmed | None = None
+        """None until it has the turn."""
+        self.settings = settings
         self._lease_ms = milliseconds(settings.lease)
         self._has_run = False
 
@@ -67,8 +80,8 @@ class RunTicket(Ticket):
         call = calls.AcceptRun(
             **self._fields(),
             lease_ms=self._lease_ms,
-            run_ttl_ms=milliseconds(self._settings.run_ttl),
-            stream_ttl_ms=milliseconds(self._settings.stream_ttl),
+            run_ttl_ms=milliseconds(self.settings.run_ttl),
+            stream_ttl_ms=milliseconds(self.settings.stream_ttl),
             request=self.store.seal(request.packed),
             key="" if key is None else digest(key),
             body="" if key is None else digest(key + request.digest),
@@ -76,6 +89,7 @@ class RunTicket(Ticket):
             max_queued=MAX_QUEUED,
             can_move=moves != "never",
             can_start_elsewhere=moves == "always",
+            is_answer=request.is_answer,
         )
         outcome = await self.store.send(call)
         self.store.has_orphan = bool(outcome.details and outcome.details[-1])
@@ -91,13 +105,15 @@ class RunTicket(Ticket):
         self._has_run = outcome.status == "ok"
         return self.store.run_from(*outcome.details[0])
 
-    async def adopt(self, own_tokens: Sequence[str] = ()) -> Run | None:
+    async def adopt(self, own_tokens: Sequence[str] = (), outage_ms: int = 0) -> Run | None:
         """The session's first orphan. If that cannot move, it has been ended instead."""
         call = calls.AdoptRun(
             run_keys=self.store.keys,
             token=self.token,
             lease_ms=self._lease_ms,
-            error_if_ended=self.store.seal_error(NEVER_BEGAN),
+            outage_ms=outage_ms,
+            error_if_tied=self.store.seal_error(NEVER_BEGAN),
+            error_if_rolled_back=self.store.seal_error(ROLLED_BACK),
             own_tokens=own_tokens,
         )
         outcome = await self.store.send(call)
@@ -107,9 +123,14 @@ class RunTicket(Ticket):
         self.run_id, self._has_run = run.id, run.ended_at is None
         return run
 
-    async def ask(self) -> Outcome:
+    async def ask(self, outage_ms: int = 0) -> Outcome:
         try:
-            call = calls.ClaimRun(**self._fields(), lease_ms=self._lease_ms)
+            call = calls.ClaimRun(
+                **self._fields(),
+                lease_ms=self._lease_ms,
+                outage_ms=outage_ms,
+                max_attempts=MAX_ATTEMPTS,
+            )
             outcome = _unless_lost(await self.store.send(call))
             self.is_waiting = outcome.status == "waiting"
             return outcome
@@ -117,41 +138,53 @@ class RunTicket(Ticket):
             self.has_asked.set()
 
     def claim_in(self, granted: Outcome) -> Claim:
-        (text, error), request, now, birth = granted.details
+        (text, error), request, checkpoint, now, birth = granted.details
         record = json.loads(text)
         if record.get("is_cancelled"):
             self.note_cancel()
+        self.confirmed = calls.Confirmed(0, int(record["events_before"]))
         return Claim(
-            self.store.run_from(text, error),
-            request,
-            (now - record["started"]) / 1000,
-            record["first_holder"] == self.token,
-            record["can_move"],
-            record["is_undisturbed"],
-            int(record["events_before"]),
-            int(record["written"]),
-            record.get("last_event", ""),
-            birth.decode(),
+            run=self.store.run_from(text, error),
+            sealed_request=request,
+            sealed_checkpoint=checkpoint,
+            seconds_running=(now - record["started"]) / 1000,
+            number=int(record.get("claims", 1)),
+            can_move=record["can_move"],
+            may_be_rolled_back=record.get("may_be_rolled_back", False),
+            is_undisturbed=record["is_undisturbed"],
+            events_before=int(record["events_before"]),
+            earlier_open_since=record.get("earlier_open_since"),
+            frames_written=int(record["written"]),
+            last_framed_event=record.get("last_event", ""),
+            birth=birth.decode(),
         )
+
+    def note_confirmed(self, **counts: int) -> None:
+        self.confirmed = self.confirmed and self.confirmed._replace(**counts)
 
     def request_in(self, claim: Claim) -> RunRequest:
         return RunRequest.decode(self.store.open(claim.sealed_request))
 
-    async def renew(self) -> None:
-        """On any thread. It also finds out whether the run is cancelled or lost."""
+    async def renew(self, replication_id: str = "") -> bool:
+        """On any thread. It also finds out whether the run is cancelled. False if it is lost."""
         had_run = self._has_run  # or this renewal may overtake the request that gives it one
-        call = calls.RenewRun(**self._fields(), lease_ms=self._lease_ms)
+        call = calls.RenewRun(
+            **self._holder_fields(), lease_ms=self._lease_ms, replication_id=replication_id
+        )
         outcome = await self.store.send(call, self._deadline(is_urgent=True))
         if outcome.status == "ok" and outcome.details[0]:
             self._loop.call_soon_threadsafe(self.note_cancel)
         elif outcome.status == "lost" and had_run:
             self._loop.call_soon_threadsafe(self._note_loss)
+        if outcome.status == "ok" and outcome.details[1] and not replication_id:
+            return await self.renew(outcome.details[1].decode())
+        return outcome.status == "ok"
 
     async def add_frames(
         self, written: int, frames: Sequence[calls.NewFrame], invocation_id: str | None
     ) -> None:
         call = calls.AddFrames(
-            **self._fields(), written=written, frames=frames, invocation_id=invocation_id
+            **self._holder_fields(), written=written, frames=frames, invocation_id=invocation_id
         )
         outcome = _unless_lost(await self.store.send(call))
         if outcome.status == "behind":
@@ -159,10 +192,13 @@ class RunTicket(Ticket):
         if outcome.details[0]:
             self.note_cancel()
 
-    async def end(self, ending: Ending, invocation_id: str | None) -> None:
+    async def end(
+        self, ending: Ending, invocation_id: str | None, *, has_closed_calls: bool
+    ) -> None:
         self._has_run = False  # a renewal may now find the run ended, by us
         call = calls.EndRun(
-            **self._fields(),
+            **self._holder_fields(),
+            has_closed_calls=has_closed_calls,
             status=ending.status,
             error=self.store.seal_error(ending.error),
             error_types=ending.error_types,
@@ -171,7 +207,7 @@ class RunTicket(Ticket):
         _unless_lost(await self.store.send(call))
 
     async def hand_over(self) -> None:
-        await self.store.send(calls.HandOverRun(**self._fields()))
+        await self.store.send(calls.HandOverRun(**self._holder_fields()))
 
     def note_cancel(self) -> None:
         if not self.cancelled.done():
@@ -183,6 +219,9 @@ class RunTicket(Ticket):
 
     def _fields(self) -> dict[str, Any]:
         return {"run_keys": self.store.keys, "id": self.run_id, "token": self.token}
+
+    def _holder_fields(self) -> dict[str, Any]:
+        return {**self._fields(), "confirmed": self.confirmed}
 
 
 def _unless_lost(outcome: Outcome) -> Outcome:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Collection
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from .._common.errors import RedisSessionsError, StoreUnavailableError
 from .._common.limits import check_name
 from .._sessions.service import RedisSessionService
 from .._store.keys import Owner
+from .._turns.outages import OutageWatch
 from .attempt import Attempt, RunnerFor
 from .client import CANCEL_SECONDS, RunClient
 from .execution import Execution
@@ -63,6 +65,7 @@ class Worker(RunClient):
         self._accepting: set[asyncio.Task[Started]] = set()
         self._scanning: asyncio.Task[None] | None = None
         self._grace_ends: float | None = None
+        self._outages_by_app = defaultdict[str, OutageWatch](lambda: OutageWatch(settings.lease))
 
     def open(self) -> None:
         """From now on it scans for orphans, whenever the process has CPU."""
@@ -158,7 +161,7 @@ class Worker(RunClient):
             raise RunEndedError(run, types) from (attempt.exception if attempt else None)
 
     async def withdraw(self, started: Started) -> bool:
-        """Returns whether the run is still queued. If it is new, it ends, and its key is free."""
+        """Returns whether the run is still queued. If it is new, it ends."""
         if not started._execution:
             run = await self.get(started.owner, started.run.id)
             return run is not None and run.status == "queued"
@@ -251,7 +254,10 @@ class Worker(RunClient):
         with contextlib.suppress(RedisSessionsError):
             while self.adopts(owner.app):
                 ticket = RunTicket(RunStore(self._backend, owner), self._settings)
-                if not (run := await ticket.adopt([own.token for own in self._tickets_on(owner)])):
+                own_tokens = [own.token for own in self._tickets_on(owner)]
+                with (outages := self._outages_by_app[owner.app]).asking():
+                    run = await ticket.adopt(own_tokens, outages.milliseconds_ago())
+                if not run:
                     return
                 telemetry.run_takeovers.add(1)
                 if run.ended_at is None:
@@ -269,9 +275,15 @@ class Worker(RunClient):
                 raise error
 
     async def _scan(self, app: str) -> None:
+        backend = self._backend
         try:
-            for owner in await sessions_with_orphans(self._backend, app):
-                await self._adopt(owner)
+            for number in backend.keys.partitions:
+                with self._outages_by_app[app].asking():
+                    found = await sessions_with_orphans(
+                        backend, backend.keys.partition(app, number)
+                    )
+                for owner in found:
+                    await self._adopt(owner)
         except RedisSessionsError as error:
             logger.debug("The runs of %r could not be scanned: %s", app, error)
 

@@ -45,6 +45,7 @@ from .read import SessionReader, event_binding
 class _Progress:
     """How far one call has got."""
 
+    kind: type[Append]
     owner: Owner
     write: Write
     marker: Marker
@@ -76,7 +77,9 @@ class Appender:
         self._cache = cache
         self._session_locks = KeyedLocks()
 
-    async def append(self, owner: Owner, session: Session, events: Sequence[Event]) -> None:
+    async def append(
+        self, owner: Owner, session: Session, events: Sequence[Event], kind: type[Append]
+    ) -> None:
         unique: dict[bytes, Draft] = {}
         for event in events:
             each = drafts.draft(event, self._backend.options.max_event_bytes)
@@ -84,7 +87,7 @@ class Appender:
         batch = [*unique.values()]
         keys = [key for each in batch for key in each.delta]
         try:
-            await self._append(owner, session, events, batch, keys)
+            await self._append(kind, owner, session, events, batch, keys)
         except BaseException:
             if keys:
                 marker = Marker.found_on(session)
@@ -97,6 +100,7 @@ class Appender:
 
     async def _append(
         self,
+        kind: type[Append],
         owner: Owner,
         session: Session,
         events: Sequence[Event],
@@ -113,7 +117,7 @@ class Appender:
             seen = marker.seen() if keys else {}
             count = -1 if marker.last == UNKNOWN else position_of(marker.last)
             known = refresh.known_versions(session.state, marker)
-            progress = _Progress(owner, write, marker, count, seen, batch, [], {}, known)
+            progress = _Progress(kind, owner, write, marker, count, seen, batch, [], {}, known)
             await self._send_all(progress, keys)
             drafts.apply(session, events, progress.reached)
             self._update_marker(session, progress)
@@ -169,7 +173,7 @@ class Appender:
         """One attempt. Returns the reply, and the packed events and the changes that it is to."""
         owner, write, marker = progress.owner, progress.write, progress.marker
         packed, stored, changes = self._encode(progress)
-        call = Append(
+        call = progress.kind(
             write_id=write.id,
             changes=changes,
             member=owner.member,

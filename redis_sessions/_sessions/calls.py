@@ -30,6 +30,12 @@ class Append(StateWrite):
     known: Sequence[KnownVersion]
 
 
+class AppendClosing(Append):
+    """For the last events of a run that is cut short, which a full server must take too."""
+
+    ALLOWS_OOM = True
+
+
 class DeleteSession(ScriptCall):
     LUA = "sessions/delete_session.lua"
     write_id: str

@@ -1,5 +1,7 @@
 """The public face of the package."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -18,14 +20,18 @@ from .._archive.sweeping import GRACE_SECONDS
 from .._backend import Backend
 from .._changes.subscription import Subscription, subscribe
 from .._codec.cursors import Page
+from .._common.errors import DamagedSessionError
 from .._common.limits import check_name, check_page_limit
 from .._common.options import milliseconds, seconds, wait_seconds
 from .._common.telemetry import traced
 from .._state.operations import State
 from .._store import origins
+from .._store.keys import Owner
 from .._turns import ticket
+from . import open_calls
 from .append import Appender
 from .cache import EventCache
+from .calls import Append, AppendClosing
 from .compacted.config import SkipCompacted
 from .compacted.partial import PartialSession
 from .compacted.read import CompactedReader
@@ -155,11 +161,13 @@ class RedisSessionService(BaseSessionService):
         return events
 
     @traced
-    async def _append_events(self, session: Session, events: list[Event]) -> None:
+    async def _append_events(
+        self, session: Session, events: list[Event], kind: type[Append] = Append
+    ) -> None:
         owner = self._backend.session(session.app_name, session.user_id, session.id)
         if type(session) is PartialSession:
             await session.prepare_for(events)
-        await self._appender.append(owner, session, events)
+        await self._appender.append(owner, session, events, kind)
 
     @traced
     async def get_user_state(self, *, app_name: str, user_id: str) -> dict[str, Any]:
@@ -217,9 +225,36 @@ class RedisSessionService(BaseSessionService):
             TurnLostError: This process stalled for `lease` seconds, and another took over.
         """
         owner = self._backend.session(app_name, user_id, session_id)
+        return self._turn(owner, wait_seconds("wait", wait), seconds("lease", lease))
+
+    def _turn(
+        self,
+        owner: Owner,
+        wait: float,
+        lease: float,
+        will_adopt: Callable[[], bool] = lambda: False,
+    ) -> AbstractAsyncContextManager[None]:
+        close_calls = functools.partial(self._close_calls, owner)
         return ticket.turn(
-            self._backend, owner, wait=wait_seconds("wait", wait), lease=seconds("lease", lease)
+            self._backend,
+            owner,
+            wait=wait,
+            lease=lease,
+            close_calls=close_calls,
+            will_adopt=will_adopt,
         )
+
+    async def _close_calls(self, owner: Owner, since: int) -> None:
+        """Those that a run left open, behind so many events."""
+        with contextlib.suppress(DamagedSessionError):  # the turn may be for deleting it
+            session = await self._reader.session(owner, recent=None, since=None)
+            events = session.events if session else []
+            unanswered = open_calls.find(events, since, {e.invocation_id for e in events[since:]})
+            if session and (closing := open_calls.closing_events(unanswered, "interrupted")):
+                await self._append_closing(session, closing)
+
+    async def _append_closing(self, session: Session, events: list[Event]) -> None:
+        await self._append_events(session, events, AppendClosing)
 
     def subscribe(
         self,

@@ -47,6 +47,8 @@ class ScriptCall:
     """The status words that say the write is stored, and so must reach `wait_replicas`."""
     MUST_LAST: ClassVar[bool | None] = None
     """Whether a server that may evict refuses it. By default, as one that is full does."""
+    ALLOWS_OOM: ClassVar[bool] = False
+    """Gives the script that flag in place of its own, so that a full server runs it too."""
     SKIPS: ClassVar[tuple[Literal["receipt", "layout", "rights", "types"], ...]] = ()
     """The opening checks, in lua/preamble/guard.lua, that the script does without.
 
@@ -83,7 +85,9 @@ def encode(call: ScriptCall) -> tuple[list[bytes], list[Any]]:
 
 @functools.cache
 def script_of(kind: Any, with_shebang: bool) -> scripts.Script:
-    return scripts.load(kind.LUA, with_shebang=with_shebang, preamble=_preamble(kind))
+    return scripts.load(
+        kind.LUA, with_shebang=with_shebang, allows_oom=kind.ALLOWS_OOM, preamble=_preamble(kind)
+    )
 
 
 def _preamble(kind: Any) -> str:

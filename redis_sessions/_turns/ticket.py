@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from .._backend import Backend
 from .._common import tasks
@@ -24,6 +24,7 @@ from .._store.executor import failing_as
 from .._store.keys import Owner
 from .._store.types import Outcome, new_write_id
 from . import fence, renewal, run_keys
+from .outages import OutageWatch
 from .run_keys import RunKeys
 
 logger = logging.getLogger("redis_sessions")
@@ -43,6 +44,7 @@ class TakeTurn(ScriptCall):
     MUST_LAST = True
     token: str
     lease_ms: int
+    outage_ms: int
     place: int | None
     leave_receipt: Key
     run_keys: RunKeys
@@ -61,6 +63,7 @@ class LeaveTurn(ScriptCall):
     LUA = "turns/leave_turn.lua"
     SKIPS = ("layout", "rights", "types")
     token: str
+    has_closed_calls: bool
 
 
 def cue_channel(backend: Backend, session: Owner) -> bytes:
@@ -81,12 +84,13 @@ class Ticket:
         self._longest_stall = longest_stall
         self._loop = asyncio.get_running_loop()
         self._loop_seen_at = time.monotonic()
+        self._outages = OutageWatch(lease)
 
-    async def ask(self) -> Outcome:
+    async def ask(self, outage_ms: int = 0) -> Outcome:
         """For the turn, once. The status is "waiting" while others are ahead."""
         raise NotImplementedError
 
-    async def renew(self) -> None:
+    async def renew(self) -> object:
         raise NotImplementedError
 
     def start_renewing(self) -> None:
@@ -105,7 +109,11 @@ class Ticket:
             if cue == STATUS_CUE:
                 cued.set()
 
-        outcome = await self.ask()
+        async def ask() -> Outcome:
+            with self._outages.asking():
+                return await self.ask(self._outages.milliseconds_ago())
+
+        outcome = await ask()
         if outcome.status == "waiting" and wait:
             channel = cue_channel(self._backend, self.owner)
             async with self._backend.pubsub.listening(Listener(hear, hear), [channel]):
@@ -114,7 +122,7 @@ class Ticket:
                         async with asyncio.timeout(min(left, _CHECK_SECONDS)):
                             await cued.wait()
                     cued.clear()
-                    outcome = await self.ask()
+                    outcome = await ask()
         if outcome.status == "waiting":
             raise turn_timeout(self.owner, wait)
         return outcome
@@ -149,13 +157,15 @@ class _BareTicket(Ticket):
         self._gives_up = gives_up
         self._behind_orphan_since: float | None = None
         self._place: int | None = None
+        self.has_closed_calls = False
 
-    async def ask(self) -> Outcome:
+    async def ask(self, outage_ms: int = 0) -> Outcome:
         now = time.monotonic()
         since = now if self._behind_orphan_since is None else self._behind_orphan_since
         call = TakeTurn(
             token=self.token,
             lease_ms=milliseconds(self._lease),
+            outage_ms=outage_ms,
             place=self._place,
             leave_receipt=Key(self.owner.keys.receipt + self.token.encode()),
             run_keys=run_keys.of(self.owner),
@@ -171,10 +181,10 @@ class _BareTicket(Ticket):
         call = RenewTurn(token=self.token, lease_ms=milliseconds(self._lease))
         await self._backend.executor.run(call, self.owner, self._deadline(is_urgent=True))
 
-    async def take_or_leave(self, wait: float) -> None:
+    async def take_or_leave(self, wait: float) -> Outcome:
         with failing_as(may_have_landed=False):  # nothing of the caller's has
             try:
-                await self.take(wait)
+                return await self.take(wait)
             except (TurnTimeoutError, asyncio.CancelledError):
                 await self.leave(within=0.5)
                 raise
@@ -190,7 +200,7 @@ class _BareTicket(Ticket):
         return not done or leaving.result()
 
     async def _leave(self) -> bool:
-        call = LeaveTurn(token=self.token)
+        call = LeaveTurn(token=self.token, has_closed_calls=self.has_closed_calls)
         try:
             async with asyncio.timeout(max(self._lease, 1)):
                 outcome = await self._backend.executor.run(
@@ -209,12 +219,14 @@ async def turn(
     *,
     wait: float,
     lease: float,
-    will_adopt: Callable[[], bool] = lambda: False,
+    close_calls: Callable[[int], Awaitable[None]],
+    will_adopt: Callable[[], bool],
 ) -> AsyncIterator[None]:
     """Holds the session's turn with a bare ticket.
 
     No orphan is passed if this process `will_adopt` it. Finding that out may read the disk, so it
-    is asked only when it decides.
+    is asked only when it decides. If a run may have left calls open, `close_calls` is first given
+    the number of events before them.
     """
     patience = min(_ADOPTION_SECONDS, wait / 2)
     ticket = _BareTicket(
@@ -222,10 +234,13 @@ async def turn(
     )
     ticket.start_renewing()
     try:
-        await ticket.take_or_leave(wait)
+        granted = await ticket.take_or_leave(wait)
         has_failed = True
         try:
             with fence.writing_under(backend, owner, ticket.token) as block:
+                for open_since in granted.details:
+                    await close_calls(open_since)
+                    ticket.has_closed_calls = True
                 yield
             has_failed = False
         finally:

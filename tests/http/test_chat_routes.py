@@ -309,8 +309,8 @@ async def test_under_abort_a_disconnect_is_an_ordinary_cancel(service, path):
             await reaches(client, "queued")
             leaving.cancel()
             await reaches(client, "cancelled")
-        assert "cancelled" in failure_in(await client.post(path, **request))
-    assert await transcript(service) == []
+        assert await transcript(service) == []
+        assert "ended" in (await client.post(path, **request)).text  # as it had stored nothing
 
 
 async def test_an_agents_error_is_reported_in_its_own_words():

@@ -169,15 +169,17 @@ async def test_a_start_that_is_given_up_does_not_hold_the_session_for_a_lease(wi
 
 
 @pytest.mark.parametrize(
-    ("step", "repeatable", "status", "refunds"),
+    ("step", "repeatable", "status", "node_runs"),
     [
-        ("refund", [], "interrupted", 1),
-        ("answer", [], "interrupted", 1),
-        ("answer", ["refund"], "succeeded", 2),
-        ("next node", [], "succeeded", 1),
+        ("refund", [], "succeeded", 1),
+        ("answer", [], "succeeded", 1),
+        ("next node", [], "interrupted", 1),
+        ("next node", ["next_node"], "succeeded", 2),
     ],
 )
-async def test_a_workflow_repeats_no_tool_unasked(service, shop, step, repeatable, status, refunds):
+async def test_a_workflow_repeats_nothing_unasked(
+    service, shop, step, repeatable, status, node_runs
+):
     async def next_node():
         await shop.step("next node")
 
@@ -191,4 +193,5 @@ async def test_a_workflow_repeats_no_tool_unasked(service, shop, step, repeatabl
     gate.set()
     async with shop.replica(service, root(), repeatable_tools=repeatable) as runs:
         ended = await end_of(runs, run)
-    assert (ended.status, shop.calls()) == (status, ["refund"] * refunds)
+    assert (ended.status, shop.calls()) == (status, ["refund"])
+    assert shop.reached["next node"] == node_runs

@@ -63,10 +63,12 @@ async def test_an_interrupted_call_is_closed_and_the_model_told(service, shop, r
     build = getattr(shop, root)
     run = await stop_at("refund", shop, service, tools, {"root": build()})
     told, ended = await finish(run, shop, service, root=build())
-    assert told[told.index("restart") + 1 :] == [*(f"closed {t}" for t in tools.split()), *ANSWER]
+    kept = ["result search"] * ("search" in tools)
+    assert told[told.index("restart") + 1 :] == [*kept, "closed refund", *ANSWER]
     assert (ended.status, ended.attempt, shop.calls()) == ("succeeded", 2, tools.split())
-    (results,) = shop.results_seen
-    assert all("interrupted" in r["error"] and "unknown" in r["error"] for r in results)
+    ((*finished, closed),) = shop.results_seen
+    assert finished == [{"done": "search"}] * len(kept)
+    assert "interrupted" in closed["error"] and "unknown" in closed["error"]
     assert shop.reached["welcome"] == (root == "pipeline")
 
 
@@ -77,11 +79,14 @@ async def test_a_repeatable_tool_runs_again_under_the_same_call_id(service, shop
     assert shop.ledger == [shop.ledger[0]] * 2
 
 
-async def test_parallel_calls_are_repeated_only_if_all_of_them_may_be(service, shop):
+async def test_of_parallel_calls_only_the_repeatable_one_runs_again(service, shop):
+    gate = shop.hold("search")
     run = await stop_at("refund", shop, service, "search refund")
+    gate.set()
     told, ended = await finish(run, shop, service, repeatable_tools=["search"])
-    assert (ended.status, shop.calls()) == ("succeeded", ["search", "refund"])
-    assert told[2:] == ["restart", "closed search", "closed refund", *ANSWER]
+    assert (ended.status, shop.calls()) == ("succeeded", ["search", "refund", "search"])
+    assert told[2:] == ["restart", "closed refund", "result search", *ANSWER]
+    assert [len(results) for results in shop.results_seen] == [2]
 
 
 async def test_an_interrupted_answer_restarts_and_repeats_no_tool(service, shop):
@@ -100,8 +105,8 @@ async def test_an_interrupted_answer_restarts_and_repeats_no_tool(service, shop)
     ("resumable", "options", "cause"),
     [
         (False, {}, "not resumable"),
-        (True, {"state_delta": {"temp:token": 1}}, "temp:"),
-        (True, {"run_config": RunConfig(custom_metadata={"lock": object()})}, "run_config"),
+        (None, {"state_delta": {"temp:token": 1}}, "temp:"),
+        (None, {"run_config": RunConfig(custom_metadata={"lock": object()})}, "run_config"),
     ],
 )
 async def test_a_run_that_cannot_go_on_is_interrupted(service, shop, resumable, options, cause):
@@ -110,7 +115,7 @@ async def test_a_run_that_cannot_go_on_is_interrupted(service, shop, resumable, 
         frames = await frames_of(runs, run)
     assert story(frames) == ["call search", "closed search", "end"]
     ended = frames[-1].run
-    assert (ended.status, ended.attempt, shop.calls()) == ("interrupted", 1, ["search"])
+    assert (ended.status, ended.attempt, shop.calls()) == ("interrupted", 2, ["search"])
     assert cause in ended.error
 
 
@@ -188,11 +193,18 @@ async def test_an_approved_tool_is_not_run_twice(service, shop):
     assert (ended.status, shop.calls()) == ("succeeded", ["write_off"])
 
 
-async def test_a_call_that_waits_for_a_person_stays_open(service, shop):
-    run = await stop_at("refund", shop, service, "ask_manager refund")
+async def test_a_long_running_call_that_was_cut_off_is_closed(service, shop):
+    run = await stop_at("ask_manager", shop, service, "ask_manager")
     told, ended = await finish(run, shop, service)
-    assert told == ["call ask_manager", "call refund", "closed refund", "end"]
+    assert told == ["call ask_manager", "restart", "closed ask_manager", *ANSWER]
+    assert (ended.status, shop.calls()) == ("succeeded", ["ask_manager"])
+
+
+async def test_a_long_running_call_beside_another_gets_a_response_too(service, shop):
+    run = await stop_at("refund", shop, service, "ask_manager refund")
+    _, ended = await finish(run, shop, service)
     assert (ended.status, shop.calls()) == ("succeeded", ["ask_manager", "refund"])
+    assert [len(results) for results in shop.results_seen] == [2]
 
 
 async def test_a_run_does_not_go_on_behind_another_turn(service, shop):
@@ -268,4 +280,5 @@ async def test_a_run_that_was_rewound_does_not_go_on(service, shop):
         target = (await service.get_session(**SESSION)).events[0].invocation_id
         await shop.runner(service).rewind_async(**IDS, rewind_before_invocation_id=target)
     told, ended = await finish(run, shop, service)
-    assert (told, ended.status) == (["call refund", "end"], "interrupted")
+    assert (told, ended.status) == (["call refund", "closed refund", "end"], "interrupted")
+    assert shop.reached["answer"] == 0

@@ -16,13 +16,19 @@ class ModelRun:
     """The kind of each, and an event's text or an end's status. Empty until it has begun."""
     is_cancelled: bool = False
     ended: int | None = None
+    is_answer: bool = False
+    claims: int = 0
+    events_before: int | None = None
 
     @property
     def attempt(self):
-        return 1 + self.frames.count(("restart", None))
+        return min(max(self.claims, 1), 3)
 
-    def end(self, status, now):
+    def end(self, status, now, events=None):
+        """`events` is how many its session has, for a run that has begun."""
         self.status, self.ended, self.keeper = status, now, None
+        if status != "succeeded" and events == self.events_before:
+            self.key = None
         if self.frames:
             self.frames.append(("end", status))
 

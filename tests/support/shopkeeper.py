@@ -73,13 +73,14 @@ class Shop:
         model = _Model(shop=self, transfers_to="clerk")
         return LlmAgent(name="front_desk", model=model, sub_agents=[self.agent()])
 
-    def runner(self, service, root=None, resumable=True, **options):
-        resumability = ResumabilityConfig(is_resumable=resumable)
+    def runner(self, service, root=None, resumable=None, **options):
+        """By default the app does not say whether it is resumable."""
+        resumability = None if resumable is None else ResumabilityConfig(is_resumable=resumable)
         app = App(name="cafe", root_agent=root or self.agent(), resumability_config=resumability)
         return Runner(app=app, session_service=service, **options)
 
     @contextlib.asynccontextmanager
-    async def replica(self, service, root=None, resumable=True, **options):
+    async def replica(self, service, root=None, resumable=None, **options):
         """Leaving the block stops it at once."""
         options.setdefault("shutdown_grace", 0)
         async with Runs(self.runner(service, root, resumable), **options) as runs:

@@ -1,14 +1,22 @@
 -- How runs end. A run ends once, and frees the turn in the same step.
 local frames = require 'runs/lib/frames'
+local head = require 'lib/head'
 local ledger = require 'runs/lib/ledger'
 local turn = require 'lib/turn'
 
 local ending = {}
 
+local function has_left_no_trace(run)
+  if run.status == 'succeeded' or run.may_be_rolled_back then return false end
+  return not run.started or run.events_before == head.split(redis.call('HGET', keys.head, 'last'))
+end
+
 function ending.finish(run, status, sealed_error)
   run.status, run.ended = status, call.now
   if run.ticket then turn.leave(run.ticket) end
+  if has_left_no_trace(run) then ledger.free_key(run) end
   ledger.put(run, 'request', nil)
+  ledger.put(run, 'checkpoint', nil)
   ledger.put(run, 'error', sealed_error ~= '' and sealed_error or nil)
   if run.started then
     run.last = ledger.header.frame + 1

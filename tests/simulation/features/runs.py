@@ -66,6 +66,8 @@ class Script:
     step: object
     status: str | None = None
     """Of its last reply."""
+    was_held_up: bool = False
+    """For a quarter of a lease, which its script takes for an outage that nobody could renew in."""
 
 
 class Runs(Feature):
@@ -95,6 +97,7 @@ class Runs(Feature):
         key, is_tied = choice([None, "k1", "k2"]), choice([False, False, True])
         on_busy = choice(["enqueue", "enqueue", "reject", "interrupt"])
         body = choice(["tea", "tea", "coffee"]) if key else self.world.unique()
+        is_answer = not key and self.random.random() < 0.3
 
         def step(model, now, status):
             if call.landings:  # and if its session is gone, it does not start in the next one
@@ -108,16 +111,19 @@ class Runs(Feature):
             if on_busy == "reject" and status == "busy" and self._turns.may_be_held(call):
                 return "busy"
             for run in model.unfinished() if on_busy == "interrupt" else ():
-                self._cancel(run, now)
-            until = now + self._lease_ms
-            model.runs.append(ModelRun(keeper.run_id, key, body, not is_tied, keeper, until))
+                if not run.is_answer:
+                    self._cancel(run, now)
+            fields = keeper.run_id, key, body, not is_tied, keeper, now + self._lease_ms
+            model.runs.append(ModelRun(*fields, is_answer=is_answer))
             self._keepers.append(keeper)
             keeper.turn = self._turns.expect(call, self._settings.lease)
             self._note_stored(call, keeper.run_id, *[body] * (not key))
             self._land(call, model)
             return "ok"
 
-        request = RunRequest(new_message=types.UserContent(body)).encode(2**20)
+        answer = types.Part.from_function_response(name="job", response={})
+        message = types.UserContent([types.Part(text=body), *[answer] * is_answer])
+        request = RunRequest(new_message=message).encode(2**20)
         moves = "once begun" if is_tied else "always"
         accepting = self._ticket(call, keeper).accept(
             request, on_busy=on_busy, key=key, moves=moves
@@ -156,7 +162,8 @@ class Runs(Feature):
                 ):
                     return "waiting"
                 self._turns.grant(keeper.turn)
-                run.status = "running"
+                run.status, run.claims = "running", run.claims + 1
+                run.events_before = run.events_before if run.frames else self._events(call)
                 run.frames = run.frames or [("start", None)]
                 self._land(call, model)
             return "ok"
@@ -229,13 +236,13 @@ class Runs(Feature):
 
         def step(model, now, status):
             if run := model.find(now, keeper=keeper):
-                run.end(final, now)
+                run.end(final, now, self._events(call))
                 self._turns.release(keeper.turn)
                 self._note_stored(call, *filter(None, [error]))
                 self._land(call, model)
             return "ok" if call.landings else "lost"
 
-        ending = self._ticket(call, keeper).end(Ending(final, error), None)
+        ending = self._ticket(call, keeper).end(Ending(final, error), None, has_closed_calls=True)
         await self._make(call, "end_run", f"{keeper.run_id} {final}", ending, step)
 
     async def _hand_over(self, call, keeper):
@@ -258,7 +265,7 @@ class Runs(Feature):
         def step(model, now, status):
             if model.find(now, keeper=keeper):
                 return "ok"
-            if not (run := model.orphan(now)):
+            if not (run := model.orphan(0 if self._steps[call].was_held_up else now)):
                 return "none"
             if run.frames or run.can_start_elsewhere:
                 run.keeper, run.kept_until = keeper, now + self._lease_ms
@@ -284,7 +291,6 @@ class Runs(Feature):
                 return "missing"
             if not run.ended and not (withdraws and run.frames):
                 self._cancel(run, now)
-                run.key = None if withdraws else run.key
                 model.restart_lifetime(now)
             return "ok"
 
@@ -320,6 +326,9 @@ class Runs(Feature):
         call, reply = request.call, replies[0]
         if isinstance(reply, list) and (status := reply[0].decode()) != "no_layout":
             script.status = status
+            if script.name == "adopt_run":
+                began = int(request.commands[0][-2]) - call.timeout * 1000
+                script.was_held_up = self._now - began > self._lease_ms / 4
             wanted = script.step(self._model(call.ids), self._now, status)
             require(status == wanted, f"{request} replied {status}, not {wanted}")
             self.world.tally[f"runs: {script.name} {status}"] += 1
@@ -356,6 +365,9 @@ class Runs(Feature):
         if run.keeper and not run.frames:
             self._turns.release(run.keeper.turn)
         run.cancel(now)
+
+    def _events(self, call):
+        return len(self.world.store.sessions[call.ids].events)
 
     def _land(self, call, model):
         model.restart_lifetime(self._now)

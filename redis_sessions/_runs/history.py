@@ -1,0 +1,161 @@
+"""A run's own reads and writes of its session, before and after those of its agent."""
+
+import contextlib
+from collections.abc import Callable
+
+from google.adk.errors import StaleSessionError
+from google.adk.events import Event
+from google.adk.sessions import Session
+from google.adk.sessions.base_session_service import GetSessionConfig
+
+from .._common.errors import FramesGoneError, RedisSessionsError
+from .._sessions import open_calls
+from .._sessions.service import RedisSessionService
+from .closing import Results, UnfinishedText, stop_events
+from .frames import FrameWriter
+from .model import Ending
+from .observer import Observer, event_count
+from .patience import despite_outages
+from .recovery.checkpoint import Checkpoint
+from .recovery.resumption import returned_calls
+from .recovery.trail import Trail
+from .request import RunRequest
+from .ticket import Claim, RunLostError, RunTicket
+
+
+class History:
+    """For one attempt. Its writes need the caller to be in the ticket's fence."""
+
+    def __init__(
+        self,
+        service: RedisSessionService,
+        ticket: RunTicket,
+        claim: Claim,
+        frames: FrameWriter,
+        own_request: RunRequest | None,
+    ) -> None:
+        self.text = UnfinishedText()
+        self._service, self._ticket, self._claim = service, ticket, claim
+        self._frames, self._own_request = frames, own_request
+        self._has_earlier_calls = claim.earlier_open_since is not None
+        self._has_earlier_text = not claim.is_new
+        self._results: Results | None = None
+
+    def request(self) -> RunRequest:
+        return self._own_request or self._ticket.request_in(self._claim)
+
+    def checkpoint(self) -> Checkpoint:
+        sealed = self._claim.sealed_checkpoint
+        return Checkpoint.model_validate_json(self._ticket.store.open(sealed) if sealed else "{}")
+
+    async def read(self) -> Trail:
+        return self._trail(await despite_outages(self._ticket, self._session))
+
+    async def close_earlier_calls(self) -> None:
+        """Those that an earlier run could not close."""
+        since = self._claim.earlier_open_since
+
+        def closing(session: Session) -> list[Event]:
+            theirs = {e.invocation_id for e in session.events[since : self._claim.events_before]}
+            unanswered = open_calls.find(session.events, since or 0, theirs)
+            return open_calls.closing_events(unanswered, "interrupted")
+
+        if self._has_earlier_calls:
+            await self._append(closing)
+            self._has_earlier_calls = False
+
+    async def restart(self, closing: list[Event]) -> None:
+        """Tells followers that the run goes on, and gives them the events that they lack."""
+        self._frames.add_restart()
+        self._has_earlier_text = False
+        session = await self._append(lambda _: closing)
+        await despite_outages(self._ticket, lambda: self._add_missing_frames(session))
+
+    async def close(self, ending: Ending, observer: Observer) -> bool:
+        """For a run that does not succeed. Returns whether no call is left open."""
+        ticket, how = self._ticket, "cancelled" if ending.status == "cancelled" else "interrupted"
+        if self._claim.is_new and not observer.context and await self._has_stored_nothing():
+            return not self._has_earlier_calls  # and the events may be in an archive that is down
+        await self.close_earlier_calls()
+        await despite_outages(ticket, lambda: self.keep_results(observer, how), StaleSessionError)
+        if ending.is_stop and self._has_earlier_text:
+            await despite_outages(ticket, self._read_text_from_frames)
+        returned = {id for id, result in observer.finished_calls.items() if not result}
+        root = observer.position.root_name or ticket.owner.app
+
+        def closing(session: Session) -> list[Event]:
+            trail = self._trail(session)
+            unanswered = trail.unanswered(returned | returned_calls(trail, self.checkpoint()))
+            stops = stop_events(trail, self.text, ending.status, root) if ending.is_stop else []
+            return [*open_calls.closing_events(unanswered, how), *stops]
+
+        session = await self._append(closing)
+        with contextlib.suppress(RedisSessionsError):  # a full store takes no frames
+            await self._add_missing_frames(session)
+        return True
+
+    async def keep_results(self, observer: Observer, how: str) -> None:
+        """Stores what only this process knows: which of the open calls had finished, and how."""
+        if not (observer.context and observer.finished_calls):
+            return
+        self._results = self._results or Results(self._service, observer.context, self._session)
+        unanswered = self._trail(session := await self._session()).unanswered()
+        # Behind a result, a long-running call of the same event would pass for one that had begun.
+        jobs = [each for each in unanswered.open + unanswered.waiting if each.is_long_running]
+        if cut_off := [each for each in jobs if each.id in observer.unfinished_calls]:
+            closing = open_calls.closing_events(open_calls.Unanswered(cut_off, [], []), how)
+            await self._service._append_closing(session, closing)
+        for call in unanswered.open:
+            if result := observer.finished_calls.get(call.id):
+                await self._results.store(call, result)
+
+    async def _append(self, events_for: Callable[[Session], list[Event]]) -> Session:
+        async def append() -> Session:
+            session = await self._session()
+            if events := events_for(session):
+                await self._service._append_closing(session, events)
+            return session
+
+        return await despite_outages(self._ticket, append, StaleSessionError)
+
+    async def _add_missing_frames(self, session: Session) -> None:
+        trail, frames = self._trail(session), self._frames
+        frames.invocation_id = trail.invocation_id
+        for event in frames.unframed(trail.own, trail.new):
+            await frames.add(event)
+        await frames.flush()
+
+    async def _read_text_from_frames(self) -> None:
+        """What an earlier replica had streamed."""
+        store, after, is_cut_short = self._ticket.store, None, True
+        self.text.clear()
+        with contextlib.suppress(FramesGoneError):
+            while is_cut_short:
+                reading = await store.read_frames(self._ticket.run_id, after, "")
+                for frame in reading.frames:
+                    if frame.kind == "event":
+                        self.text.add(store.event_in(frame))
+                    else:
+                        self.text.clear()
+                    after = frame.number
+                is_cut_short = reading.is_cut_short
+        # Its last whole event may have no frame.
+        trail = self._trail(await self._session())
+        for event in self._frames.unframed(trail.own, trail.new):
+            self.text.add(event)
+
+    async def _has_stored_nothing(self) -> bool:
+        config = GetSessionConfig(num_recent_events=0)
+        session = await despite_outages(self._ticket, lambda: self._session(config))
+        return event_count(session) == self._claim.events_before
+
+    def _trail(self, session: Session) -> Trail:
+        return Trail(session.events, self._claim, self.request(), self._frames.invocation_id)
+
+    async def _session(self, config: GetSessionConfig | None = None) -> Session:
+        app, user, session_id = self._ticket.owner.ids
+        assert user is not None and session_id is not None
+        ids = {"app_name": app, "user_id": user, "session_id": session_id}
+        if session := await self._service.get_session(**ids, config=config):
+            return session
+        raise RunLostError

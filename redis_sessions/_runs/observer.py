@@ -1,0 +1,165 @@
+"""Watches a run's agent through a plugin: where it is, and which of its calls have finished."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from google.adk.agents import BaseAgent, RunConfig
+from google.adk.agents.callback_context import CallbackContext
+from google.adk.agents.invocation_context import InvocationContext
+from google.adk.events import Event
+from google.adk.plugins import BasePlugin
+from google.adk.runners import Runner
+from google.adk.sessions import Session
+from google.adk.tools.tool_context import ToolContext
+from google.genai import types
+
+from .. import _adk
+from .._state import adk_writes
+from .._state.records import TEMP_PREFIX
+from .._state.revision import Marker
+from .._store.types import position_of
+from .recovery.checkpoint import Position
+
+_current: ContextVar["Observer | None"] = ContextVar("redis_sessions_observer", default=None)
+
+
+class Observer:
+    """For one attempt. `store` makes a checkpoint last."""
+
+    def __init__(self, store: Callable[[bytes], Awaitable[None]]) -> None:
+        self.position = Position(None)
+        self.context: InvocationContext | None = None
+        """None until ADK is about to run an agent."""
+        self.failure: Exception | None = None
+        """Of storing a checkpoint. ADK raises a RuntimeError in its place."""
+        self.finished_calls: dict[str, Event | None] = {}
+        """From `stop`, by id, each result that was not stored. None for one that comes later."""
+        self.unfinished_calls: set[str] = set()
+        self.is_handing_over = self._is_stopped = False
+        self._store = store
+        self._calls: dict[str, asyncio.Task[Any]] = {}
+        self._threads: set[concurrent.futures.Future[Any]] = set()
+
+    @staticmethod
+    def install(runner: Runner) -> None:
+        """The plugin comes first, as one that returns a value hides the call from the rest."""
+        if not any(isinstance(each, _Plugin) for each in runner.plugin_manager.plugins):
+            runner.plugin_manager.plugins.insert(0, _Plugin("redis_sessions"))
+
+    @contextlib.contextmanager
+    def observing(self, config: RunConfig | None) -> Iterator[None]:
+        pool = config and config.tool_thread_pool_config
+        _adk.watch_tool_threads(pool.max_workers if pool else None, _note_thread)
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def event_count(self) -> int:
+        return event_count(self.context.session) if self.context else 0
+
+    def note_stored(self, event: Event) -> None:
+        for response in event.get_function_responses() if self._calls else ():
+            self._calls.pop(response.id or "", None)
+
+    def stop(self) -> None:
+        """Before the agent is cancelled, as what its calls return to that is no result."""
+        self._is_stopped = True
+        for call_id, task in self._calls.items():
+            if task.done() and not task.cancelled() and not task.exception():
+                self.finished_calls[call_id] = task.result()
+            else:
+                self.unfinished_calls.add(call_id)
+
+    async def wait_for_threads(self) -> None:
+        await asyncio.gather(*map(asyncio.wrap_future, [*self._threads]), return_exceptions=True)
+
+    async def note_event(self, event: Event) -> None:
+        """Before it is stored."""
+        checkpoint, delta = self.position.checkpoint, event.actions.state_delta
+        keys = (key for key in delta if key.startswith(TEMP_PREFIX))
+        if not checkpoint.has_temp_keys and not all(
+            adk_writes.is_adks_own(k, delta[k]) for k in keys
+        ):
+            checkpoint.has_temp_keys = True
+            await self._store_if(True)
+
+    async def _store_if(self, is_due: bool) -> None:
+        if is_due:
+            try:
+                await self._store(self.position.checkpoint.model_dump_json().encode())
+            except Exception as error:
+                self.failure = error
+                raise
+
+
+def event_count(session: Session) -> int:
+    """In the store, as the session last saw it. Its own list may lack some, or have more."""
+    marker = Marker.found_on(session)
+    return position_of(marker.last) if marker else 0
+
+
+def _observer_of(session: Session) -> Observer | None:
+    """None outside a run, and for the child of an AgentTool, which has a session of its own."""
+    own = _current.get()
+    return own if own and own.context and own.context.session is session else None
+
+
+def _note_thread(call: concurrent.futures.Future[Any]) -> None:
+    if observer := _current.get():
+        observer._threads.add(call)
+        call.add_done_callback(observer._threads.discard)
+
+
+class _Plugin(BasePlugin):
+    """One for each Runner. It does nothing outside a run."""
+
+    async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
+        if (observer := _current.get()) and not observer.context:
+            observer.context = invocation_context
+
+    async def before_agent_callback(
+        self, *, agent: BaseAgent, callback_context: CallbackContext
+    ) -> None:
+        if (own := _observer_of(session := callback_context.session)) and own.context:
+            loops = own.context.agent_states.get(agent.name, {}).get("times_looped", 0)
+            where = callback_context.branch, session.events, own.event_count(), loops
+            await own._store_if(own.position.enter(agent, *where))
+
+    async def before_model_callback(
+        self, *, callback_context: CallbackContext, llm_request: Any
+    ) -> None:
+        if own := _observer_of(callback_context.session):
+            name, branch = callback_context.agent_name, callback_context.branch
+            await own._store_if(own.position.begin_work(name, branch))
+
+    async def before_tool_callback(
+        self, *, tool: Any, tool_args: Any, tool_context: ToolContext
+    ) -> None:
+        """ADK gives each call a task, whose result is the call's event as its callbacks left it."""
+        if (own := _observer_of(tool_context.session)) and (task := asyncio.current_task()):
+            own._calls[tool_context.function_call_id or ""] = task
+            await self.before_model_callback(callback_context=tool_context, llm_request=None)
+
+    async def after_agent_callback(
+        self, *, agent: BaseAgent, callback_context: CallbackContext
+    ) -> types.Content | None:
+        """ADK also calls it for an agent that is cancelled, and then ignores the result."""
+        own = _observer_of(callback_context.session)
+        if own and own.is_handing_over:  # the agent's callbacks are for the next replica to run
+            return types.ModelContent("handed over")
+        if own and not own._is_stopped:
+            count = own.event_count()
+            await own._store_if(own.position.end_work(agent, callback_context.branch, count))
+        return None
+
+    async def on_event_callback(
+        self, *, invocation_context: InvocationContext, event: Event
+    ) -> None:
+        if event.actions.state_delta and (own := _observer_of(invocation_context.session)):
+            await own.note_event(event)

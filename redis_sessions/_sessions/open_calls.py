@@ -1,0 +1,179 @@
+"""Finds the tool calls that a run left without a response, and makes the events that close them."""
+
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from google.adk.events import Event, EventActions
+from google.adk.tools.tool_confirmation import ToolConfirmation
+from google.genai import types
+
+from .. import _adk
+from .rewinds import undone
+
+OUTCOME_UNKNOWN = (
+    "This call was {how} before its result was recorded, so its outcome is unknown: it may or may "
+    "not have taken effect. Check before you repeat it."
+)
+_WAITS_FOR_PERSON = {"error": "This call waits for a person's approval or login."}
+_UNDER_WAY = {"status": "This call has begun. Its result will come later."}
+
+
+class Call(NamedTuple):
+    """A tool call, and the event that made it."""
+
+    event: Event
+    call: types.FunctionCall
+
+    @property
+    def id(self) -> str:
+        return self.call.id or ""
+
+    @property
+    def is_long_running(self) -> bool:
+        return self.id in (self.event.long_running_tool_ids or ())
+
+    def is_made_by(self, author: str, branch: str | None) -> bool:
+        return (self.event.author, self.event.branch) == (author, branch)
+
+    def has_led_to(self, event: Event) -> bool:
+        """For a call to a sub-agent, whose events ADK puts on a branch named after the call."""
+        return f"{self.call.name}@{self.id}" in (event.branch or "")
+
+
+class Unanswered(NamedTuple):
+    """The calls that have no response."""
+
+    open: list[Call]
+    """Nobody is going to answer these."""
+    waiting: list[Call]
+    """These wait for a person or a job, or for a sub-agent that does."""
+    unfinished_tasks: list[Event]
+    """The last event of each task that is under way, and does not wait."""
+
+
+def find(
+    events: Sequence[Event],
+    since: int,
+    invocations: Container[str | None],
+    returned: Container[str] = (),
+) -> Unanswered:
+    """Those of a run that wrote these invocations, behind the first `since` events.
+
+    A call is marked long-running before its tool runs, so the mark does not show that a job began.
+    Such a call waits only if its agent has gone on since, or its id is among the `returned`.
+    """
+    targets = [each.actions.rewind_before_invocation_id for each in events]
+    gone = undone([each.invocation_id for each in events], targets)
+    kept = {n: e for n, e in enumerate(events) if e.invocation_id in invocations and n not in gone}
+    latest = {(each.author, each.branch): n for n, each in kept.items()}
+    unanswered = _unanswered(kept)
+
+    def waits(position: int, each: Call) -> bool:
+        has_gone_on = position < max(since, latest[each.event.author, each.event.branch])
+        is_request = each.call.name in _adk.REQUEST_CALLS
+        return is_request or (each.is_long_running and (has_gone_on or each.id in returned))
+
+    waiting = [each for position, each in unanswered if waits(position, each)]
+    tasks = _last_events_of_tasks(kept.values())
+    # A task that has said something and not finished waits for the user's reply.
+    pauses = [each.event for each in waiting] + list(filter(Event.is_final_response, tasks))
+    waiting += [each for _, each in unanswered if any(map(each.has_led_to, pauses))]
+    paused_scopes = {each.isolation_scope for each in pauses}
+    return Unanswered(
+        [each for _, each in unanswered if not any(each is other for other in waiting)],
+        waiting,
+        [each for each in tasks if each.isolation_scope not in paused_scopes],
+    )
+
+
+def closing_events(unanswered: Unanswered, how: str) -> list[Event]:
+    """One for each event that has open calls, in the name of the agent that made them."""
+    asking = {id(each.event): each.event for each in unanswered.open}
+    closing = [_closing_event(event, unanswered, how) for event in asking.values()]
+    # A sub-agent's before its caller's, as it would have ended first.
+    return [*map(_task_failure, unanswered.unfinished_tasks), *reversed(closing)]
+
+
+def response_event(asking: Event, responses: Iterable[types.FunctionResponse]) -> Event:
+    parts = [types.Part(function_response=each) for each in responses]
+    return event_beside(asking, types.Content(role="user", parts=parts))
+
+
+def event_beside(other: Event, content: types.Content | None) -> Event:
+    """One by the same agent, on the same branch."""
+    return Event(
+        invocation_id=other.invocation_id,
+        author=other.author,
+        branch=other.branch,
+        isolation_scope=other.isolation_scope,
+        node_info=_adk.node_of(other),
+        content=content,
+    )
+
+
+def asked_about(request: types.FunctionCall) -> str | None:
+    """The id of the tool call for which ADK asked for a confirmation or a credential."""
+    match request.name, request.args:
+        case _adk.CONFIRMATION_CALL, {"originalFunctionCall": {"id": str(tool)}}:
+            return tool
+        case _adk.CREDENTIAL_CALL, {"functionCallId": str(tool)}:
+            return tool
+    return None
+
+
+def _unanswered(events: dict[int, Event]) -> list[tuple[int, Call]]:
+    """Each with the position from which it has been unanswered."""
+    calls: dict[str | None, Call] = {}
+    unanswered: dict[str | None, tuple[int, Call]] = {}
+    for position, event in events.items():
+        for call in event.get_function_calls():
+            calls[call.id] = Call(event, call)
+            unanswered[call.id] = position, calls[call.id]
+        for response in event.get_function_responses():
+            _, answered = unanswered.pop(response.id, (0, None))
+            # A person's approval or login makes ADK run the tool under its first call's id.
+            is_refusal = (response.response or {}).get("confirmed") is False
+            tool = asked_about(answered.call) if answered and not is_refusal else None
+            if tool and tool in calls:
+                unanswered[tool] = position, calls[tool]
+    return list(unanswered.values())
+
+
+def _last_events_of_tasks(events: Iterable[Event]) -> list[Event]:
+    """Of those that ADK would take up again with the next message."""
+    last: dict[str, Event] = {}
+    finished = set()
+    for event in events:
+        if scope := event.isolation_scope:
+            if event.output is not None or _adk.ends_a_task(event):
+                finished.add(scope)
+            elif event.content or scope not in last:
+                last[scope] = event
+    return [event for scope, event in last.items() if scope not in finished]
+
+
+def _closing_event(asking: Event, unanswered: Unanswered, how: str) -> Event:
+    """It answers all the event's calls: Gemini refuses a turn with more calls than responses."""
+    requests = {asked_about(each.call): each.call for each in unanswered.waiting}
+    responses, actions = [], EventActions()
+
+    def respond(each: Call, response: dict[str, Any]) -> None:
+        responses.append(types.FunctionResponse(id=each.id, name=each.call.name, response=response))
+
+    for each in (each for each in unanswered.open if each.event is asking):
+        if request := requests.get(each.id):
+            respond(each, _WAITS_FOR_PERSON)
+            actions.skip_summarization = True
+            if asked := (request.args or {}).get("toolConfirmation"):
+                actions.requested_tool_confirmations[each.id] = ToolConfirmation(**asked)
+        else:
+            respond(each, {"error": OUTCOME_UNKNOWN.format(how=how)})
+    for each in unanswered.waiting:
+        if each.event is asking and each.is_long_running:
+            respond(each, _UNDER_WAY)
+    return response_event(asking, responses).model_copy(update={"actions": actions})
+
+
+def _task_failure(last: Event) -> Event:
+    """Or ADK would give the next message to the task, and hide it from the task's caller."""
+    return response_event(last, [_adk.task_failure()])
