@@ -54,7 +54,7 @@ class Unanswered(NamedTuple):
 def find(
     events: Sequence[Event],
     since: int,
-    invocations: Container[str | None],
+    invocations: Iterable[str | None],
     returned: Container[str] = (),
 ) -> Unanswered:
     """Those of a run that wrote these invocations, behind the first `since` events.
@@ -62,6 +62,7 @@ def find(
     A call is marked long-running before its tool runs, so the mark does not show that a job began.
     Such a call waits only if its agent has gone on since, or its id is among the `returned`.
     """
+    invocations = with_those_answered(invocations, events, since)
     targets = [each.actions.rewind_before_invocation_id for each in events]
     gone = undone([each.invocation_id for each in events], targets)
     kept = {n: e for n, e in enumerate(events) if e.invocation_id in invocations and n not in gone}
@@ -76,7 +77,8 @@ def find(
     waiting = [each for position, each in unanswered if waits(position, each)]
     tasks = _last_events_of_tasks(kept.values())
     # A task that has said something and not finished waits for the user's reply.
-    pauses = [each.event for each in waiting] + list(filter(Event.is_final_response, tasks))
+    pauses = [each.event for each in waiting]
+    pauses += [each for each in tasks if each.content and each.is_final_response()]
     waiting += [each for _, each in unanswered if any(map(each.has_led_to, pauses))]
     paused_scopes = {each.isolation_scope for each in pauses}
     return Unanswered(
@@ -84,6 +86,17 @@ def find(
         waiting,
         [each for each in tasks if each.isolation_scope not in paused_scopes],
     )
+
+
+def with_those_answered(
+    invocations: Iterable[str | None], events: Sequence[Event], since: int
+) -> set[str | None]:
+    """Adds those whose calls these answer. ADK 2.8 may give an answer an invocation of its own."""
+    given = set(invocations)
+    messages = [e for e in events[since:] if e.author == "user" and e.invocation_id in given]
+    ids = {response.id for each in messages for response in each.get_function_responses()}
+    asking = (e for e in events[:since] if ids and ids & {c.id for c in e.get_function_calls()})
+    return given | {each.invocation_id for each in asking}
 
 
 def closing_events(unanswered: Unanswered, how: str) -> list[Event]:

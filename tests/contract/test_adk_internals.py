@@ -9,7 +9,7 @@ from pathlib import Path
 
 import google.adk
 import pytest
-from google.adk.agents import BaseAgent
+from google.adk.agents import BaseAgent, SequentialAgent
 from google.adk.cli import api_server
 from google.adk.cli.fast_api import get_fast_api_app
 from google.adk.runners import InMemoryRunner
@@ -39,7 +39,7 @@ def app():
 
 @after_oldest
 def test_the_names_that_we_match_are_in_its_source():
-    names = [_adk.CONFIRMATION_CALL, _adk.CREDENTIAL_CALL, _adk.INPUT_CALL]
+    names = [*_adk.REQUEST_CALLS, *_adk.CONTROL_CALLS, *_adk.TASK_RESULTS]
     names += [_adk.SPAN_ATTRIBUTE_PREFIX, _adk.BOOKKEEPING_SUFFIX, *_adk.TOKEN_CACHE_SUFFIXES]
     names += [*_adk.BOOKKEEPING_PREFIXES, *(f"class {name}(" for name in _adk.LOCAL_SERVICES)]
     texts = source_of(google.adk).values()
@@ -71,6 +71,25 @@ async def test_the_session_of_a_turn_is_on_the_call_stack():
     assert found == [True], CHANGED.format("the locals of BaseAgent.run_async")
 
 
+def test_its_runner_has_what_a_resumed_run_replaces():
+    """tests/crashes shows that they still do what we expect."""
+    for name in "_find_user_message_for_invocation", "_find_agent_to_run", "_run_node_async":
+        assert f"self.{name}(" in inspect.getsource(InMemoryRunner.__base__), CHANGED.format(name)
+    assert "node" in inspect.signature(InMemoryRunner._run_node_async).parameters
+
+
+def test_an_agent_with_control_flow_of_its_own_is_told_from_a_stock_one():
+    class Renamed(SequentialAgent):
+        pass
+
+    class Own(SequentialAgent):
+        async def _run_async_impl(self, ctx):
+            yield
+
+    kinds = [_adk.stock_class_of(kind(name="a")) for kind in (Renamed, Own, BaseAgent)]
+    assert kinds == [SequentialAgent, None, None], CHANGED.format("how an agent is run")
+
+
 def test_the_first_sql_schema_is_still_there():
     pytest.importorskip("sqlalchemy")
     assert "actions" in _adk.v0_event_columns(), CHANGED.format("its v0 schema")
@@ -81,6 +100,7 @@ def test_what_only_later_releases_have_is_still_there(app):
     """Without these `_adk` would quietly take this release for 2.8."""
     filters = "public_event", "public_session", "_redact_credential_secrets"
     found = {name: hasattr(api_server, name) for name in filters} | {
+        "get_tool_thread_pool": _adk._tool_pools(),
         "RewindSessionRequest": _adk.can_rewind(),
         "ApiServer.max_llm_calls": hasattr(_adk.api_server_of(app), "max_llm_calls"),
         "abort_signal": _adk.abort_argument(InMemoryRunner(BaseAgent(name="a")), asyncio.Event()),

@@ -10,16 +10,13 @@ import warnings
 from collections import Counter
 
 from support.servers import Server
-from support.shopkeeper import story
 
 from crashes.search import Search
 
 parser = argparse.ArgumentParser(prog="make crashes ARGS=", description=__doc__)
 parser.add_argument("--seed", type=int, default=1, help="of the first tree; the next has one more")
 parser.add_argument("--trees", type=int, default=50)
-parser.add_argument(
-    "--only", metavar="STOP", help="as a fault names it; prints the session's events"
-)
+parser.add_argument("--only", metavar="STOP", help="as a fault names it; also shows the log")
 arguments = parser.parse_args()
 warnings.simplefilter("ignore")
 logging.disable(logging.NOTSET if arguments.only else logging.CRITICAL)
@@ -35,14 +32,6 @@ async def main(search):
         if result.faults:
             faulty += 1
             print(result.report(), end="\n\n", flush=True)
-        for event in search.last.session.events if arguments.only else ():
-            print(
-                event.author,
-                event.branch,
-                event.node_info.path,
-                story([event]),
-                event.actions.state_delta,
-            )
     for name, count in [*sorted(tally.items()), *obstacles.most_common()]:
         print(f"{count:>9,}  {name}")
     print(f"{faulty} trees with faults in {time.perf_counter() - started:.0f} s")

@@ -14,7 +14,7 @@ from google.adk.runners import Runner
 from google.adk.sessions import InMemorySessionService
 from google.genai import types
 from support.helpers import SESSION
-from support.shopkeeper import IDS, end_of
+from support.shopkeeper import IDS, end_of, story
 from support.wire import name_of
 
 from crashes import checks, trees
@@ -35,10 +35,15 @@ class Result:
     faults: list = field(default_factory=list)
     tally: Counter = field(default_factory=Counter)
     obstacles: Counter = field(default_factory=Counter)
+    first_faulty: Outcome | None = None
 
     def report(self):
         lines = [f"Seed {self.seed}, resumable: {self.is_resumable}", str(self.tree)]
-        return "\n".join([*lines, *self.faults[:3], f"{len(self.faults)} faults"])
+        lines += [*self.faults[:3], f"{len(self.faults)} faults. The first left these events:"]
+        for each in self.first_faulty.session.events if self.first_faulty else ():
+            said = [*story([each]), each.actions.state_delta]
+            lines += [f"  {each.author} {each.node_info.path} {[*filter(None, said)]}"]
+        return "\n".join(lines)
 
 
 @dataclass
@@ -136,7 +141,8 @@ class Search(transport.NetworkTransport):
         result.faults += [
             f"{name}: {each}" for each in checks.faults(result.tree, self._expected, found)
         ]
-        self.last = found
+        if result.faults and not result.first_faulty:
+            result.first_faulty = found
 
     async def _begin(self):
         self._admin.flushall()

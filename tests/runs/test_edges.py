@@ -17,18 +17,6 @@ from redis_sessions._runs.request import RunRequest
 KEYS = [base64.b64encode(bytes(32)).decode()]
 
 
-@pytest.fixture
-def shop():
-    return Shop()
-
-
-@pytest.fixture
-async def service(simple):
-    service = simple.service()
-    await service.create_session(**SESSION)
-    return service
-
-
 class Custom(BaseAgent):
     """Like many a hand-written agent, it gives its events no invocation id."""
 

@@ -28,11 +28,6 @@ from redis_sessions import (
 REFUND = ["call refund", "result refund", "all ", "done", "all done", "end"]
 
 
-@pytest.fixture
-def shop():
-    return Shop()
-
-
 async def two_replicas(backend, shop):
     await backend.service().create_session(**SESSION)
     async with shop.replica(backend.service()) as a, shop.replica(backend.service()) as b:
@@ -43,13 +38,6 @@ async def two_replicas(backend, shop):
 async def replicas(extremes, shop):
     async for pair in two_replicas(extremes, shop):
         yield pair
-
-
-@pytest.fixture
-async def service(simple):
-    service = simple.service()
-    await service.create_session(**SESSION)
-    return service
 
 
 class Scripted(BaseAgent):

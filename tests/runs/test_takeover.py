@@ -9,43 +9,9 @@ from google.adk.agents import RunConfig
 from google.adk.agents.run_config import StreamingMode
 from google.genai import types
 from support.helpers import SESSION, event, eventually, processes, run_async
-from support.shopkeeper import IDS, Shop, end_of, frames_of, start, story
+from support.shopkeeper import ANSWER, IDS, Shop, end_of, finish, frames_of, start, stop_at, story
 
 from redis_sessions import RedisSessionService
-
-ANSWER = ["all ", "done", "all done", "end"]
-
-
-@pytest.fixture
-def shop():
-    return Shop()
-
-
-@pytest.fixture
-async def service(simple):
-    service = simple.service()
-    await service.create_session(**SESSION)
-    return service
-
-
-async def stop_at(step, shop, service, tools="", replica=None, **options):
-    """Starts a run, and stops its replica once the run has reached `step`."""
-    gate, times = shop.hold(step), shop.reached[step] + 1
-    async with shop.replica(service, **replica or {}) as runs:
-        run = await start(runs, tools, **options)
-        await shop.reaching(step, times)
-    gate.set()
-    return run
-
-
-async def finish(run, shop, service, **replica):
-    async with shop.replica(service, **replica) as runs:
-        frames = await frames_of(runs, run)
-    session = await service.get_session(**SESSION)
-    assert "aborted" not in repr(session)
-    stored = [each for each in session.events if each.invocation_id == frames[-1].run.invocation_id]
-    assert all(f.event in stored for f in frames if f.event and not f.event.partial)
-    return story(frames), frames[-1].run
 
 
 async def test_every_store_hands_a_run_over(backend, shop):

@@ -16,6 +16,7 @@ from redis_sessions import Runs
 from support.helpers import SESSION, eventually
 
 IDS = {"user_id": SESSION["user_id"], "session_id": SESSION["session_id"]}
+ANSWER = ["all ", "done", "all done", "end"]
 
 
 class Shop:
@@ -28,7 +29,7 @@ class Shop:
     def __init__(self):
         self.ledger = []
         """The name and the call id of each tool call that began."""
-        self.results_seen = []
+        self.prompts, self.results_seen = [], []
         self.reached = defaultdict(int)
         self._gates = {}
 
@@ -48,7 +49,9 @@ class Shop:
     def calls(self):
         return [name for name, _ in self.ledger]
 
-    def agent(self, name="clerk", **fields):
+    def agent(self, name="clerk", *, calls=None, tools=(), **fields):
+        """With `calls` it makes those, whatever the message says. `tools` come beside its own."""
+
         def tool(tool_name):
             async def function(tool_context):
                 self.ledger.append((tool_name, tool_context.function_call_id))
@@ -59,19 +62,21 @@ class Shop:
             return function
 
         tools = [
+            *tools,
             *map(tool, ("refund", "search")),
             FunctionTool(tool("write_off"), require_confirmation=True),
             LongRunningFunctionTool(tool("ask_manager")),
         ]
-        return LlmAgent(name=name, model=_Model(shop=self), tools=tools, **fields)
+        return LlmAgent(name=name, model=_Model(shop=self, calls=calls), tools=tools, **fields)
 
     def pipeline(self):
         greeter = LlmAgent(name="greeter", model=_Model(shop=self, says="welcome"))
         return SequentialAgent(name="pipeline", sub_agents=[greeter, self.agent()])
 
-    def front_desk(self):
-        model = _Model(shop=self, transfers_to="clerk")
-        return LlmAgent(name="front_desk", model=model, sub_agents=[self.agent()])
+    def front_desk(self, target=None):
+        target = target or self.agent()
+        model = _Model(shop=self, transfers_to=target.name)
+        return LlmAgent(name="front_desk", model=model, sub_agents=[target])
 
     def runner(self, service, root=None, resumable=None, **options):
         """By default the app does not say whether it is resumable."""
@@ -92,10 +97,13 @@ class _Model(BaseLlm):
     shop: Any
     says: str = ""
     transfers_to: str = ""
+    calls: Any = None
 
     async def generate_content_async(self, llm_request, stream=False):
         parts = [part for content in llm_request.contents for part in content.parts]
-        wanted = [p.text for p in parts if p.text and p.text.startswith("please")][-1].split()[1:]
+        self.shop.prompts.append(llm_request.contents)
+        asked = [p.text.split()[1:] for p in parts if p.text and p.text.startswith("please")]
+        wanted = self.calls or {name: {} for name in asked[-1]}
         results = [
             part.function_response.response
             for part in llm_request.contents[-1].parts
@@ -107,7 +115,7 @@ class _Model(BaseLlm):
         elif self.transfers_to:
             yield _calls(transfer_to_agent={"agent_name": self.transfers_to})
         elif wanted and not results:
-            yield _calls(**{name: {} for name in wanted})
+            yield _calls(**wanted)
         else:
             self.shop.results_seen.append(results)
             yield LlmResponse(content=types.ModelContent("all "), partial=True)
@@ -133,6 +141,26 @@ async def frames_of(runs, run, **options):
 
 async def end_of(runs, run):
     return (await frames_of(runs, run))[-1].run
+
+
+async def stop_at(step, shop, service, tools="", replica=None, **options):
+    """Starts a run, and stops its replica once the run has reached `step`."""
+    gate, times = shop.hold(step), shop.reached[step] + 1
+    async with shop.replica(service, **replica or {}) as runs:
+        run = await start(runs, tools, **options)
+        await shop.reaching(step, times)
+    gate.set()
+    return run
+
+
+async def finish(run, shop, service, **replica):
+    async with shop.replica(service, **replica) as runs:
+        frames = await frames_of(runs, run)
+    session = await service.get_session(**SESSION)
+    assert "aborted" not in repr(session)
+    stored = [each for each in session.events if each.invocation_id == frames[-1].run.invocation_id]
+    assert all(f.event in stored for f in frames if f.event and not f.event.partial)
+    return story(frames), frames[-1].run
 
 
 def story(frames):

@@ -86,10 +86,11 @@ class Plan:
             return
         if any(each.author != agent.name or each.actions.transfer_to_agent for each in own):
             raise CannotGoOnError(f"the agents under {agent.name} would start again")
-        if agent.before_agent_callback and not own[0].content and own[0] in self.trail.own:
+        in_this_run = [each for each in own if each in self.trail.own]
+        if agent.before_agent_callback and in_this_run and not in_this_run[0].content:
             raise CannotGoOnError(f"the before_agent_callback of {agent.name} would run again")
         branch, closed_before = own[0].branch, len(self.closing)
-        last = self.settle(agent, branch, [each for each in own if each in self.trail.own])
+        last = self.settle(agent, branch, in_this_run)
         if last and (last.get_function_calls() or last.get_function_responses()):
             raise CannotGoOnError(f"{agent.name} would go on past its end")
         if last and steps.has_callback_event(agent.name, own[own.index(last) + 1 :]):

@@ -26,8 +26,8 @@ class Trail:
         )
         # A custom agent may give its events no invocation id.
         ours = {self.invocation_id, ""} if claim.is_undisturbed else {self.invocation_id}
-        self.events, self.new, self._invocations = events, new, ours
-        self.start = len(events) - len(new)
+        self.events, self.new, self.start = events, new, len(events) - len(new)
+        self._invocations = ours = open_calls.with_those_answered(ours, events, self.start)
         self._own = {n: e for n, e in enumerate(new, self.start) if e.invocation_id in ours}
         self.own = list(self._own.values())
         # A request that only resumes an invocation stores nothing before it runs a tool.

@@ -1,0 +1,209 @@
+"""What a cancel, a correction or a failure leaves in the session."""
+
+import asyncio
+import threading
+
+import pytest
+from google.adk.agents import RunConfig, run_config
+from google.genai import types
+from support.helpers import SESSION, USER, eventually, write
+from support.shopkeeper import IDS, end_of, finish, frames_of, start, stop_at, story
+
+from redis_sessions import _adk
+
+
+@pytest.fixture
+def cart(shop):
+    """The arguments of an agent whose `add` finishes at once, and sets the state."""
+
+    def add(tool_context):
+        tool_context.state["cart"] = [*tool_context.state.get("cart", []), "tea"]
+        return {"added": "tea"}
+
+    def count(tool_context):
+        tool_context.state["app:n"] = tool_context.state.get("app:n", 0) + 1
+        return {"counted": True}
+
+    async def fail():
+        await shop.step("fail")
+        raise OSError("out of milk")
+
+    return {"tools": [add, count, fail]}
+
+
+async def responses_in(service):
+    session = await service.get_session(**SESSION)
+    found = [r for event in session.events for r in event.get_function_responses()]
+    assert len({each.id for each in found}) == len(found) and "aborted" not in repr(session)
+    return {each.name: each.response for each in found}, session.state
+
+
+def stops_in(session):
+    stops = [each for each in session.events if each.interrupted]
+    return [(story([each]), each.custom_metadata["run_status"]) for each in stops]
+
+
+async def until_its_parallel_calls_finish(shop, step):
+    await shop.reaching(step)
+    await eventually(lambda: shop.reached["after a tool"])
+
+
+def noting_results(shop, cart):
+    def after_tool(tool, args, tool_context, tool_response):
+        shop.reached["after a tool"] += 1
+
+    return shop.agent(**cart, after_tool_callback=after_tool)
+
+
+@pytest.mark.parametrize("how", ["cancel", "hand-over", "exception", "timeout"])
+async def test_a_parallel_call_that_had_finished_keeps_its_result(service, shop, cart, how):
+    shop.hold("refund")
+    gate, options = shop.hold("fail"), {"run_timeout": 2} if how == "timeout" else {}
+    async with shop.replica(service, noting_results(shop, cart), **options) as runs:
+        run = await start(runs, "refund add fail")
+        await until_its_parallel_calls_finish(shop, "fail")
+        if how == "cancel":
+            await runs.cancel(**IDS, run_id=run.id)
+        elif how == "exception":
+            gate.set()
+        if how != "hand-over":
+            await end_of(runs, run)
+    told, ended = await finish(run, shop, service, root=shop.agent(**cart))
+    responses, state = await responses_in(service)
+    assert ended.status == {"cancel": "cancelled", "hand-over": "succeeded"}.get(how, "failed")
+    assert (responses["add"], state) == ({"added": "tea"}, {"cart": ["tea"]})
+    assert "outcome is unknown" in responses["refund"]["error"]
+    assert {"result add", "closed refund", "closed fail"} <= {*told}
+
+
+async def test_a_state_conflict_loses_no_result_and_no_other_calls_state(service, shop, cart):
+    gate = shop.hold("refund")
+    other = await service.create_session(**USER, session_id="other", state={"app:n": 0})
+    async with shop.replica(service, noting_results(shop, cart)) as runs:
+        run = await start(runs, "add count refund")
+        await shop.reaching("after a tool", 2)
+        await write(service, other, {"app:n": other.state["app:n"] + 1})
+        gate.set()
+        ended = await end_of(runs, run)
+    responses, state = await responses_in(service)
+    assert ended.error.startswith("StateConflictError")
+    assert (responses["add"], responses["refund"]) == ({"added": "tea"}, {"done": "refund"})
+    assert responses["count"]["result"] == {"counted": True}
+    assert "none of its changes" in responses["count"]["error"]
+    assert state == {"cart": ["tea"], "app:n": 1}
+
+
+async def test_the_next_prompt_pairs_the_calls_of_a_cancelled_turn(service, shop, cart):
+    shop.hold("refund")
+    async with shop.replica(service, noting_results(shop, cart)) as runs:
+        await start(runs, "refund add")
+        await until_its_parallel_calls_finish(shop, "refund")
+        await end_of(runs, await start(runs, on_busy="interrupt"))
+    _, calls, results, _ = shop.prompts[-1]
+    assert len(calls.parts) == len(results.parts) == 2
+
+
+@pytest.mark.parametrize("has_moved", [False, True], ids=["here", "after its replica stopped"])
+async def test_text_that_was_seen_before_a_stop_is_stored(service, shop, has_moved):
+    gate = shop.hold("answer")
+    async with shop.replica(service) as runs:
+        run = await start(runs)
+        await anext(runs.follow(**IDS, run_id=run.id))
+        if not has_moved:
+            await runs.cancel(**IDS, run_id=run.id)
+    async with shop.replica(service) as runs:
+        assert (await runs.cancel(**IDS, run_id=run.id)).status == "cancelled"
+        assert stops_in(await service.get_session(**SESSION)) == [(["all "], "cancelled")]
+        gate.set()
+        await end_of(runs, await start(runs))
+    assert [(each.role, each.parts[0].text) for each in shop.prompts[-1]] == [
+        *[("user", "please "), ("model", "all "), ("user", "please ")]
+    ]
+
+
+async def test_the_history_alone_shows_a_stop_with_no_text(service, shop):
+    shop.hold("refund")
+    async with shop.replica(service, shop.front_desk()) as runs:
+        run = await start(runs, "refund")
+        await shop.reaching("refund")
+        await runs.cancel(**IDS, run_id=run.id)
+        told = story(await frames_of(runs, await start(runs)))
+    assert stops_in(await service.get_session(**SESSION)) == [([], "cancelled")]
+    assert "call transfer_to_agent" not in told  # the mark has not changed who is spoken to
+
+
+async def test_an_interrupted_run_is_marked_too(service, shop):
+    run = await stop_at("refund", shop, service, "refund", {"resumable": False})
+    await finish(run, shop, service, resumable=False)
+    assert stops_in(await service.get_session(**SESSION)) == [([], "interrupted")]
+
+
+async def answer_to_last_call(runs, run):
+    calls = [c for f in await frames_of(runs, run) if f.event for c in f.event.get_function_calls()]
+    reply = {"id": calls[-1].id, "name": calls[-1].name, "response": {"confirmed": True}}
+    return types.UserContent([types.Part(function_response=reply)])
+
+
+@pytest.mark.parametrize("tool", ["ask_manager", "write_off"])
+async def test_an_interrupt_drops_no_answer_to_a_call(service, shop, tool):
+    async with shop.replica(service) as runs:
+        answer = await answer_to_last_call(runs, await start(runs, tool))
+        async with service.turn(**SESSION):
+            queued = [await start(runs, "search"), await start(runs, new_message=answer)]
+            queued.append(await start(runs, "refund", on_busy="interrupt"))
+        ended = [(await end_of(runs, run)).status for run in queued]
+    assert (ended, shop.calls()) == (["cancelled", "succeeded", "succeeded"], [tool, "refund"])
+
+
+async def test_an_interrupt_lets_an_approved_tool_finish(service, shop):
+    gate = shop.hold("write_off")
+    async with shop.replica(service) as runs:
+        answer = await answer_to_last_call(runs, await start(runs, "write_off"))
+        approval = await start(runs, new_message=answer)
+        await shop.reaching("write_off")
+        await start(runs, on_busy="interrupt")
+        gate.set()
+        assert story(await frames_of(runs, approval))[0] == "result write_off"
+
+
+async def test_a_key_is_free_again_only_if_its_run_stored_nothing(service, shop):
+    shop.hold("refund")
+    async with shop.replica(service) as runs:
+        async with service.turn(**SESSION):
+            first = await start(runs, "refund", idempotency_key="k")
+            await runs.cancel(**IDS, run_id=first.id)
+        second = await start(runs, "refund", idempotency_key="k")
+        await shop.reaching("refund")
+        await runs.cancel(**IDS, run_id=second.id)
+        third = await start(runs, "refund", idempotency_key="k")
+    assert first.id != second.id == third.id and shop.calls() == ["refund"]
+
+
+@pytest.mark.skipif(not _adk._tool_pools(), reason="ADK 2.8 has a thread pool for live calls only")
+@pytest.mark.parametrize("returns", [True, False], ids=["until it returns", "within run_timeout"])
+async def test_a_tool_in_the_thread_pool_holds_the_turn(service, shop, returns):
+    may_return, order = threading.Event(), []
+
+    def block():
+        order.append("began")
+        may_return.wait(30)
+        order.append("returned")
+
+    config = RunConfig(tool_thread_pool_config=run_config.ToolThreadPoolConfig())
+    root, timeout = shop.agent(tools=[block]), 30 if returns else 1
+    try:
+        async with shop.replica(service, root, run_timeout=timeout) as runs:
+            first = await start(runs, "block", run_config=config)
+            await eventually(lambda: order)
+            second = await start(runs, "search", on_busy="interrupt")
+            if returns:
+                await anext(
+                    f async for f in runs.follow(**IDS, run_id=first.id) if f.event.interrupted
+                )
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(shop.reaching("search"), 0.5)
+                may_return.set()
+            ended = [(await end_of(runs, run)).status for run in (first, second)]
+            assert (ended, "returned" in order) == (["cancelled", "succeeded"], returns)
+    finally:
+        may_return.set()
