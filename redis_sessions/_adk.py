@@ -152,8 +152,8 @@ def resuming_runner(
 ) -> Runner:
     """A copy that takes up the invocation of a stored message, and begins it with `first`.
 
-    The plugin comes second, and must give the context the app's own `resumability_config`. It must
-    also set the context's agent, which is how `first` begins unless the root is an LlmAgent.
+    The plugin comes second. It must set the context's agent, which is how `first` begins unless the
+    root is an LlmAgent.
     """
     resuming = copy.copy(runner)
     resuming.session_service = sessions
@@ -162,8 +162,11 @@ def resuming_runner(
     find = resuming._find_user_message_for_invocation  # 2.8's passes over one with no text
     vars(resuming)["_find_user_message_for_invocation"] = lambda *a, **k: find(*a, **k) or message
     if not isinstance(runner.agent, LlmAgent):
+        # Only a resumable Runner takes no new message. All else must follow the app's own config.
+        as_configured = copy.copy(resuming)
         resuming.resumability_config = ResumabilityConfig(is_resumable=True)
-        vars(resuming)["_find_agent_to_run"] = runner._find_agent_to_run  # as the app's config says
+        for name in "_new_invocation_context", "_find_agent_to_run":
+            vars(resuming)[name] = getattr(as_configured, name)
     elif first:
         if isinstance(first, LlmAgent) and first.name == runner.agent.name:
             first.mode = first.mode or "chat"  # 2.8 sets the root's only as it first runs it

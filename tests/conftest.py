@@ -10,6 +10,7 @@ from support import matrix, postgres, servers
 from support.archives import Database
 from support.backend import Backend
 from support.helpers import processes
+from support.needs import need
 from support.wire import Wire
 
 from redis_sessions._redis import endpoint, transport
@@ -37,12 +38,6 @@ LONGEST = (
     *("test_chat_page", "test_slow_networks", "test_runs", "test_chat_routes", "test_partitions"),
 )
 NO_SERVER = f"no redis-server or valkey-server 7 or later is on PATH; {servers.INSTALL_HINT}"
-
-
-def need(found, reason):
-    if not found:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
-    return found
 
 
 def pytest_addoption(parser):

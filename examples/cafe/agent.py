@@ -5,7 +5,7 @@ from collections import Counter
 
 from google.adk.agents import LlmAgent
 from google.adk.agents.callback_context import CallbackContext
-from google.adk.apps import App, ResumabilityConfig
+from google.adk.apps import App
 from google.adk.tools import ToolContext
 from google.genai import types
 
@@ -90,7 +90,4 @@ root_agent = LlmAgent(
     output_key="last_reply",
 )
 
-# Servers load `app`. Because it is resumable, a turn goes on elsewhere when its replica dies.
-app = App(
-    name="cafe", root_agent=root_agent, resumability_config=ResumabilityConfig(is_resumable=True)
-)
+app = App(name="cafe", root_agent=root_agent)

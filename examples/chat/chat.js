@@ -68,7 +68,7 @@ function* rowsOfEvent(event) {
   for (const [name, version] of Object.entries(event.actions?.artifactDelta ?? {})) {
     yield { id, kind: "file", text: name, version };
   }
-  // ADK records a Stop as an error, but the run's own ending says it better.
+  // A plain Runner records a Stop as an error.
   if (event.errorMessage && event.errorCode !== "INVOCATION_ABORTED") {
     yield { id, kind: "note failed", text: event.errorMessage };
   }
@@ -86,7 +86,9 @@ function* rowsOf({ events, runs, running, draft, outbox }) {
     yield* rowsOfEvent(event);
     if (lastEvents.get(event.invocationId) !== event) continue;
     const run = runs.find((each) => each.invocationId === event.invocationId);
+    const status = event.customMetadata?.run_status; // it outlasts the run's record
     if (run) yield* rowsOfEnding(run);
+    else if (status) yield* rowsOfEnding({ id: event.id, endedAt: event.timestamp, status });
   }
   // A run that fails before its first event names no invocation.
   if (runs[0]?.error && !runs[0].invocationId) yield* rowsOfEnding(runs[0]);

@@ -164,6 +164,7 @@ class Attempt:
         obstacles = {
             "its caller, temp: keys or run_config were only in that process": not can_move,
             "the app is not resumable": trail.has_begun and config and not config.is_resumable,
+            "it had already been given up": trail.is_stopped,
             "another turn has been taken since": trail.has_begun
             and (trail.is_overtaken or not trail.invocation_id),
         }

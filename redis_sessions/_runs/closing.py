@@ -14,11 +14,10 @@ from .._sessions import open_calls
 from .._sessions.service import RedisSessionService
 from .model import Status
 from .recovery import steps
-from .recovery.trail import Trail
+from .recovery.trail import STATUS_KEY, Trail
 
 logger = logging.getLogger("redis_sessions")
 
-STATUS_KEY = "run_status"
 _STATE_REFUSED = "This call ran, but none of its changes to the state were stored: {problem}"
 
 
@@ -50,7 +49,7 @@ class UnfinishedText:
 
 def stop_events(trail: Trail, text: UnfinishedText, status: Status, root: str) -> list[Event]:
     """The unfinished text, or else an event with no content, marked as stopped."""
-    if not trail.own or trail.is_overtaken or any(map(_is_stop, trail.own)):
+    if not trail.own or trail.is_overtaken or trail.is_stopped:
         return []
     # ADK gives the next message to whoever spoke last, and this must not change who that is.
     last = next((e for e in reversed(trail.events) if e.author != "user" and e.content), None)
@@ -60,8 +59,10 @@ def stop_events(trail: Trail, text: UnfinishedText, status: Status, root: str) -
     return [each.model_copy(update=marks) for each in events]
 
 
-def _is_stop(event: Event) -> bool:
-    return bool(event.interrupted) and STATUS_KEY in (event.custom_metadata or ())
+def asks_a_person(result: Event) -> bool:
+    return bool(
+        result.actions.requested_tool_confirmations or result.actions.requested_auth_configs
+    )
 
 
 class Results:

@@ -11,7 +11,7 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 from .._common.errors import FramesGoneError, RedisSessionsError
 from .._sessions import open_calls
 from .._sessions.service import RedisSessionService
-from .closing import Results, UnfinishedText, stop_events
+from .closing import Results, UnfinishedText, asks_a_person, stop_events
 from .frames import FrameWriter
 from .model import Ending
 from .observer import Observer, event_count
@@ -106,7 +106,9 @@ class History:
             closing = open_calls.closing_events(open_calls.Unanswered(cut_off, [], []), how)
             await self._service._append_closing(session, closing)
         for call in unanswered.open:
-            if result := observer.finished_calls.get(call.id):
+            result = observer.finished_calls.get(call.id)
+            # Nobody will be asked, so a run that goes on must not wait for the answer.
+            if result and not (observer.is_handing_over and asks_a_person(result)):
                 await self._results.store(call, result)
 
     async def _append(self, events_for: Callable[[Session], list[Event]]) -> Session:

@@ -27,7 +27,8 @@ class Runs:
 
     Args:
         runner: Its session service must be a RedisSessionService.
-        repeatable_tools: Names or globs of tools that may run again after an interruption.
+        repeatable_tools: Names or globs of the tools, custom agents and workflow nodes that may
+            run again after an interruption.
         lease: How long after this process dies another may take its runs over.
         run_timeout: How long a run may take, over all its attempts.
         shutdown_grace: How long leaving the block waits for the runs under way.

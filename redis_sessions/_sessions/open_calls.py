@@ -33,7 +33,7 @@ class Call(NamedTuple):
         return self.id in (self.event.long_running_tool_ids or ())
 
     def is_made_by(self, author: str, branch: str | None) -> bool:
-        return (self.event.author, self.event.branch) == (author, branch)
+        return self.event.author == author and is_on(self.event, branch)
 
     def has_led_to(self, event: Event) -> bool:
         """For a call to a sub-agent, whose events ADK puts on a branch named after the call."""
@@ -122,6 +122,11 @@ def event_beside(other: Event, content: types.Content | None) -> Event:
         node_info=_adk.node_of(other),
         content=content,
     )
+
+
+def is_on(event: Event, branch: str | None) -> bool:
+    """ADK 2.8 gives an event that has no branch that of the last one which had."""
+    return branch in (None, event.branch)
 
 
 def asked_about(request: types.FunctionCall) -> str | None:

@@ -73,7 +73,8 @@ async def test_the_session_of_a_turn_is_on_the_call_stack():
 
 def test_its_runner_has_what_a_resumed_run_replaces():
     """tests/crashes shows that they still do what we expect."""
-    for name in "_find_user_message_for_invocation", "_find_agent_to_run", "_run_node_async":
+    names = "_find_user_message_for_invocation", "_find_agent_to_run", "_new_invocation_context"
+    for name in *names, "_run_node_async":
         assert f"self.{name}(" in inspect.getsource(InMemoryRunner.__base__), CHANGED.format(name)
     assert "node" in inspect.signature(InMemoryRunner._run_node_async).parameters
 

@@ -106,16 +106,21 @@ def _other_work(tree, kinds, expected, found):
     if skipped := outside(Counter(expected.world.callbacks) - Counter(found.world.callbacks)):
         yield f"callbacks skipped: {skipped}"
     if tree.kinds() <= BASIC_KINDS:
-        for prompt in _settled(tree, found.prompts()).keys() - expected.prompts().keys():
+        for prompt in _settled_prompts(tree, found).keys() - expected.prompts().keys():
             yield f"a prompt that no undisturbed run has: {prompt}"
 
 
 def prompts_differ(tree, ours, stock):
-    return _settled(tree, ours.prompts()) != _settled(tree, stock.prompts())
+    return _settled_prompts(tree, ours) != _settled_prompts(tree, stock)
 
 
-def _settled(tree, prompts):
-    """An agent with no history sees the last event, which parallel branches race for."""
-    has_race = bool({"parallel", "fork"} & tree.kinds())
-    racing = {node.name for node in tree.walk() if has_race and not node.sees_history}
-    return {prompt: n for prompt, n in prompts.items() if prompt[0] not in racing}
+def _settled_prompts(tree, outcome):
+    """An agent with no history begins at the last event before it.
+
+    Parallel branches race for that place, and a call that is closed beside a transfer takes it.
+    """
+    steps = [s.steps[-1] for node in tree.walk() for s in node.scripts if s.ends_beside_calls]
+    is_closed = {call.name for step in steps for call in step} & {*outcome.unknown().values()}
+    is_unsettled = is_closed or {"parallel", "fork"} & tree.kinds()
+    names = {node.name for node in tree.walk() if is_unsettled and not node.sees_history}
+    return {prompt: n for prompt, n in outcome.prompts().items() if prompt[0] not in names}

@@ -42,7 +42,9 @@ class Result:
         lines += [*self.faults[:3], f"{len(self.faults)} faults. The first left these events:"]
         for each in self.first_faulty.session.events if self.first_faulty else ():
             said = [*story([each]), each.actions.state_delta]
-            lines += [f"  {each.author} {each.node_info.path} {[*filter(None, said)]}"]
+            lines += [
+                f"  {each.author} {each.branch} {each.node_info.path} {[*filter(None, said)]}"
+            ]
         return "\n".join(lines)
 
 

@@ -122,7 +122,7 @@ async def test_a_reply_outlives_its_tab_and_its_replica(replica, page, hold, ser
         await send(page, "The menu again?")
         await until_writing(other, "Gladly.")
         await other.get_by_role("button", name="Stop").click()
-        await until_idle(page, "The menu again?", "Stopped.")
+        await until_idle(page, "The menu again?", "Gladly. ", "Stopped.")
         await expect(other.get_by_role("textbox", name="Message")).to_be_focused()
 
         # A correction, and then the replica that is answering it dies.
@@ -137,7 +137,7 @@ async def test_a_reply_outlives_its_tab_and_its_replica(replica, page, hold, ser
         await until_taken_over(page)
         hold.unlink()
         for tab in page, other:
-            asked = "The menu once more?", "Stopped.", "No, an espresso, please"
+            asked = "The menu once more?", "Gladly. ", "Stopped.", "No, an espresso, please"
             await until_idle(
                 tab,
                 *asked,

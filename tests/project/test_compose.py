@@ -11,10 +11,10 @@ import time
 
 import httpx
 import pytest
-from conftest import need
 from support.agents import http_server, run_request
 from support.cli import cli_json
 from support.helpers import REPOSITORY, SESSION, event, eventually
+from support.needs import need
 from support.servers import HOST, Server, free_port
 
 DOCKERFILE = (REPOSITORY / "Dockerfile").read_text()

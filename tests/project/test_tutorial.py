@@ -18,10 +18,10 @@ import subprocess
 import sys
 
 import pytest
-from conftest import need
 from support.agents import BIN
 from support.cli import cli
 from support.helpers import REPOSITORY, eventually, processes
+from support.needs import need
 from support.servers import HOST, free_port
 
 from redis_sessions._cli import main

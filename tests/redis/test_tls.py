@@ -7,9 +7,9 @@ import subprocess
 
 import pytest
 import redis.asyncio
-from conftest import need
 from cryptography.hazmat.primitives import serialization
 from support import certificates
+from support.needs import need
 from support.servers import HOST, Server, free_port
 
 from redis_sessions import RedisSessionService, StoreUnavailableError

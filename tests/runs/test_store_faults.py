@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import signal
+from unittest import mock
 
 import pytest
 from support.archives import TABLE
@@ -12,7 +13,7 @@ from support.shopkeeper import IDS, Shop, end_of, frames_of, start, story
 
 from redis_sessions import RedisSessionService
 from redis_sessions._runs.history import History
-from redis_sessions._runs.ticket import ROLLED_BACK
+from redis_sessions._runs.ticket import ROLLED_BACK, RunTicket
 
 
 @pytest.fixture
@@ -65,6 +66,30 @@ async def test_a_restart_that_loses_nothing_stops_no_run(server, services, shop)
     assert (shop.calls(), other.calls()) == (["refund", "search"], [])
 
 
+@pytest.mark.parametrize(("has_checked", "status"), [(True, "succeeded"), (False, "interrupted")])
+async def test_after_a_restart_a_run_moves_only_if_its_holder_found_it_whole(
+    monkeypatch, wire, server, services, shop, has_checked, status
+):
+    def restart():
+        server.admin.save()
+        server.restart()
+
+    shop.hold("refund")
+    monkeypatch.setattr(RunTicket, "hand_over", lambda _: asyncio.sleep(0))  # as if killed
+    async with shop.replica(services[0], lease=1) as runs:
+        run = await start(runs, "refund")
+        await shop.reaching("refund")
+        await anext(runs.follow(**IDS, run_id=run.id))
+        if has_checked:
+            restart()
+            wire.reset()
+            await eventually(lambda: wire.trips.count("renew_run") > 5)
+    if not has_checked:
+        restart()
+    async with shop.replica(services[1], lease=1) as peer:
+        assert ((await end_of(peer, run)).status, shop.calls()) == (status, ["refund"])
+
+
 @contextlib.contextmanager
 def frozen(server):
     server.process.send_signal(signal.SIGSTOP)
@@ -78,9 +103,10 @@ def frozen(server):
 async def test_a_holder_has_a_lease_to_come_back_after_an_outage(
     wire, server, services, shop, rival
 ):
-    """Its renewals come back last: only once its rival has been answered twice."""
+    """Its renewals come back last: only once its rival has asked for the turn."""
     gate, other = shop.hold("refund"), Shop()
-    script = {"a peer": "find_orphans", "a turn": "take_turn"}[rival]
+    # The holder also looks for orphans, so one of three is the peer's.
+    script, times = {"a peer": ("adopt_run", 3), "a turn": ("take_turn", 2)}[rival]
 
     async def take_a_turn():
         async with services[1].turn(**SESSION, lease=2):
@@ -88,7 +114,7 @@ async def test_a_holder_has_a_lease_to_come_back_after_an_outage(
 
     async def come_back_last():
         wire.before("renew_run", come_back_last)
-        await eventually(lambda: is_back and wire.trips.count(script) >= 2)
+        await eventually(lambda: is_back and wire.trips.count(script) >= times)
 
     async with contextlib.AsyncExitStack() as stack:
         runs = await stack.enter_async_context(shop.replica(services[0], lease=2))
@@ -98,8 +124,7 @@ async def test_a_holder_has_a_lease_to_come_back_after_an_outage(
             await stack.enter_async_context(other.replica(services[1], lease=2))
         else:
             waiting = asyncio.create_task(take_a_turn())
-        wire.reset()
-        await eventually(lambda: script in wire.trips)
+            await eventually(lambda: script in wire.trips)
         is_back = False
         wire.before("renew_run", come_back_last)
         with frozen(server):
@@ -127,18 +152,20 @@ async def test_a_full_redis_still_learns_what_became_of_a_call(server, services,
     assert shop.prompts[-1][2].parts[0].function_response.response == {"done": "refund"}
 
 
-@pytest.mark.parametrize("next_turn", ["a run", "a bare turn"])
-async def test_the_next_turn_closes_a_call_that_its_run_could_not(
-    monkeypatch, service, shop, next_turn
-):
-    shop.hold("refund")
+async def leave_a_call_open(service):
+    (shop := Shop()).hold("refund")
     async with shop.replica(service) as runs:
         run = await start(runs, "refund")
         await shop.reaching("refund")
-        with monkeypatch.context() as patch:
-            patch.setattr(service, "_append_closing", None)
+        with mock.patch.object(service, "_append_closing", side_effect=OSError):
             assert (await runs.cancel(**IDS, run_id=run.id)).status == "cancelled"
-        assert story((await service.get_session(**SESSION)).events)[-1] == "call refund"
+    assert story((await service.get_session(**SESSION)).events)[-1] == "call refund"
+
+
+@pytest.mark.parametrize("next_turn", ["a run", "a bare turn"])
+async def test_the_next_turn_closes_a_call_that_its_run_could_not(service, shop, next_turn):
+    await leave_a_call_open(service)
+    async with shop.replica(service) as runs:
         for _ in range(2):
             if next_turn == "a run":
                 assert story(await frames_of(runs, await start(runs)))[0] == "all "
@@ -150,13 +177,16 @@ async def test_the_next_turn_closes_a_call_that_its_run_could_not(
 
 
 @pytest.mark.parametrize("fault", ["database down", "row missing", "no archive"])
+@pytest.mark.parametrize("has_open_call", [False, True], ids=["whole", "open call"])
 async def test_a_run_on_an_archived_session_that_cannot_be_read_fails(
-    simple, sqlite, shop, caplog, fault
+    simple, sqlite, shop, caplog, fault, has_open_call
 ):
     service = simple.service(archive=sqlite.url)
     await service.create_session(**SESSION)
     async with shop.replica(service) as runs:
         await end_of(runs, await start(runs))
+    if has_open_call:
+        await leave_a_call_open(service)
     assert await service.archive_idle(**APP, idle=0) == 1
     if fault == "row missing":
         await sqlite.execute(f"DELETE FROM {TABLE}")

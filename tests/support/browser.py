@@ -3,9 +3,9 @@
 import contextlib
 import shutil
 
-from conftest import need
 from playwright.async_api import async_playwright, expect
 
+from support.needs import need
 from support.servers import HOST
 
 FLAGS = [

@@ -5,7 +5,6 @@ import math
 import sqlite3
 
 import pytest
-from conftest import need
 from google.adk.integrations.redis import RedisSessionService as AdkRedisService
 from google.adk.integrations.redis import RedisSessionServiceConfig
 from google.adk.sessions import DatabaseSessionService, InMemorySessionService
@@ -13,6 +12,7 @@ from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from support import postgres, shop
 from support.cli import cli, cli_error, cli_json, tally
 from support.helpers import APP, SESSION, USER, event, write
+from support.needs import need
 from support.servers import HOST, free_port
 
 from redis_sessions import RedisSessionService

@@ -11,12 +11,12 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
-from conftest import need
 from google.adk.events import EventActions
 from google.adk.sessions import DatabaseSessionService, Session
 from support import postgres
 from support.cli import cli, cli_error, tally
 from support.helpers import event
+from support.needs import need
 
 FOLDER = Path(__file__).with_name("old_databases")
 LOS_ANGELES, IN_LOS_ANGELES = "adk-1.21-los-angeles", "--source-timezone=America/Los_Angeles"

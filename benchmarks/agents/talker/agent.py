@@ -4,7 +4,7 @@ import asyncio
 import os
 
 from google.adk.agents import LlmAgent
-from google.adk.apps import App, ResumabilityConfig
+from google.adk.apps import App
 from google.adk.models import BaseLlm, LlmResponse
 from google.genai import types
 
@@ -25,5 +25,4 @@ class Talker(BaseLlm):
 app = App(
     name="talker",
     root_agent=LlmAgent(name="talker", model=Talker()),
-    resumability_config=ResumabilityConfig(is_resumable=True),
 )

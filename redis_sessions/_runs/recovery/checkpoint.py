@@ -8,6 +8,7 @@ from google.adk.events import Event
 from pydantic import BaseModel
 
 from ... import _adk
+from ..._sessions.open_calls import is_on
 from . import steps
 
 _COMPOSITES = SequentialAgent, LoopAgent, ParallelAgent
@@ -118,7 +119,7 @@ class Position:
     def _source_of_transfer(
         self, target: BaseAgent, branch: str | None, events: Sequence[Event]
     ) -> Activation | None:
-        last = steps.last_step(each for each in reversed(events) if each.branch == branch)
+        last = steps.last_step(each for each in reversed(events) if is_on(each, branch))
         if last and last.actions.transfer_to_agent == target.name:
             name = last.author
         else:  # ADK itself goes back down an old transfer, for the answer to a call

@@ -72,10 +72,6 @@ class Resumption(BasePlugin):
         if ctx.session is not self._sessions.session:  # AgentTool gives its child our plugins
             return
         ctx.session_service = self._original.session_service
-        ctx.resumability_config = self._original.resumability_config
-        if not ctx.is_resumable:
-            ctx.agent_states.clear()
-            ctx.end_of_agents.clear()
         for name, state in plan.agent_states.items():
             ctx.agent_states.pop(name, None)
             ctx.agent_states.update({name: state} if state else {})
@@ -85,8 +81,10 @@ class Resumption(BasePlugin):
         ctx.session.events += self._sessions.held_back
         # ADK passes over a node that has certain events under its path.
         for n, event in enumerate(ctx.session.events):
-            if event.id in restarted:
+            if event.id in restarted or _is_repeated_output(event):
                 ctx.session.events[n] = _with_path(event, "")
+                if _is_open_finish(event, plan):
+                    ctx.session.events[n].invocation_id = ""
             elif plan.first and event.invocation_id == ctx.invocation_id and event.node_info.path:
                 ctx.session.events[n] = _with_path(event, f"earlier@1/{event.node_info.path}")
 
@@ -125,6 +123,8 @@ class Resumption(BasePlugin):
     async def on_event_callback(
         self, *, invocation_context: InvocationContext, event: Event
     ) -> Event | None:
+        if _is_repeated_output(event):
+            event.custom_metadata = {_ALREADY_STORED: True}
         if is_already_stored(event):
             return event  # which keeps it from the other plugins
         key, delta = (event.author, event.branch), event.actions.state_delta
@@ -168,6 +168,22 @@ class _SessionsAsAtTheStart(BaseSessionService):
 
     async def delete_session(self, **arguments: Any) -> None:
         await self._service.delete_session(**arguments)
+
+
+def _is_open_finish(event: Event, plan: Plan) -> bool:
+    """A resumable app would make this call again by itself, and not notice that the task ends."""
+    calls = (each for each in plan.unanswered.open if each.event.id == event.id)
+    return any(each.call.name == _adk.FINISH_TASK_CALL for each in calls)
+
+
+def _is_repeated_output(event: Event) -> bool:
+    """A resumable workflow repeats that of each node that it passes over.
+
+    ADK 2.8 cannot resume it again, as it then takes the nodes to have ended in that order.
+    """
+    node = event.node_info
+    is_by_workflow = f"/{event.author}@" in f"/{node.path.rpartition('/')[0]}"
+    return event.output is not None and is_by_workflow and not node.output_for
 
 
 def _with_path(event: Event, path: str) -> Event:

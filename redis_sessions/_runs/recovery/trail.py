@@ -9,6 +9,9 @@ from ..._sessions import open_calls
 from ..request import RunRequest
 from ..ticket import Claim
 
+STATUS_KEY = "run_status"
+"""In the `custom_metadata` of an event that marks its turn as stopped."""
+
 
 class Trail:
     """What one run left in its session."""
@@ -32,6 +35,9 @@ class Trail:
         self.own = list(self._own.values())
         # A request that only resumes an invocation stores nothing before it runs a tool.
         self.has_begun = bool(new) or request.new_message is None
+        self.is_stopped = any(
+            each.interrupted and STATUS_KEY in (each.custom_metadata or ()) for each in self.own
+        )
         self.is_overtaken = any(
             (each.content or each.actions.rewind_before_invocation_id)
             and each.invocation_id not in ours

@@ -13,7 +13,7 @@ from google.genai import types
 
 from ... import _adk
 from ..._sessions import open_calls
-from ..._sessions.open_calls import Call
+from ..._sessions.open_calls import Call, is_on
 from . import steps
 from .checkpoint import Activation, is_delegated
 from .plan import CannotGoOnError, Plan
@@ -54,7 +54,7 @@ class _Entry:
         assert agent
         self._plan, self._root, self._activation, self._agent = plan, root, activation, agent
         self._inside = [e for e in plan.trail.since(activation.entered_at) if is_under(e, branch)]
-        self._own = [e for e in self._inside if (e.author, e.branch) == (agent.name, branch)]
+        self._own = [e for e in self._inside if e.author == agent.name and is_on(e, branch)]
         self._is_paused = any(e.long_running_tool_ids for e in self._inside)
 
     def rest(self) -> BaseAgent | None:
