@@ -193,6 +193,8 @@ class Attempt:
         with observer.observing(request.run_config):
             async with contextlib.aclosing(runner.run_async(**arguments)) as events:
                 async for event in events:
+                    if observer.failure:
+                        raise observer.failure
                     if is_already_stored(event):
                         continue
                     if not event.partial:

@@ -106,10 +106,13 @@ class History:
             closing = open_calls.closing_events(open_calls.Unanswered(cut_off, [], []), how)
             await self._service._append_closing(session, closing)
         for call in unanswered.open:
-            result = observer.finished_calls.get(call.id)
-            # Nobody will be asked, so a run that goes on must not wait for the answer.
-            if result and not (observer.is_handing_over and asks_a_person(result)):
-                await self._results.store(call, result)
+            if not (result := observer.finished_calls.get(call.id)):
+                continue
+            if observer.is_handing_over:
+                if asks_a_person(result):  # nobody will be asked, so the run must not wait
+                    continue
+                await observer.note_event(result)
+            await self._results.store(call, result)
 
     async def _append(self, events_for: Callable[[Session], list[Event]]) -> Session:
         async def append() -> Session:

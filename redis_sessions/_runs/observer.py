@@ -21,8 +21,11 @@ from .. import _adk
 from .._state import adk_writes
 from .._state.records import TEMP_PREFIX
 from .._state.revision import Marker
+from .._state.tracked import TrackedState
 from .._store.types import position_of
 from .recovery.checkpoint import Position
+from .recovery.plan import CannotGoOnError
+from .store import digest
 
 _current: ContextVar["Observer | None"] = ContextVar("redis_sessions_observer", default=None)
 
@@ -35,12 +38,13 @@ class Observer:
         self.context: InvocationContext | None = None
         """None until ADK is about to run an agent."""
         self.failure: Exception | None = None
-        """Of storing a checkpoint. ADK raises a RuntimeError in its place."""
+        """What we have raised inside the agent, which ADK or a tool may wrap or catch."""
         self.finished_calls: dict[str, Event | None] = {}
         """From `stop`, by id, each result that was not stored. None for one that comes later."""
         self.unfinished_calls: set[str] = set()
         self.is_handing_over = self._is_stopped = False
         self._store = store
+        self._lost_keys: set[str] = set()
         self._calls: dict[str, asyncio.Task[Any]] = {}
         self._threads: set[concurrent.futures.Future[Any]] = set()
 
@@ -79,15 +83,26 @@ class Observer:
     async def wait_for_threads(self) -> None:
         await asyncio.gather(*map(asyncio.wrap_future, [*self._threads]), return_exceptions=True)
 
+    def begin(self, context: InvocationContext) -> None:
+        self.context, self._lost_keys = context, {*self.position.checkpoint.temp_keys}
+        if self._lost_keys and isinstance(state := context.session.state, TrackedState):
+            state.on_miss = self._check_not_lost
+
     async def note_event(self, event: Event) -> None:
         """Before it is stored."""
-        checkpoint, delta = self.position.checkpoint, event.actions.state_delta
+        known, delta = self.position.checkpoint.temp_keys, event.actions.state_delta
         keys = (key for key in delta if key.startswith(TEMP_PREFIX))
-        if not checkpoint.has_temp_keys and not all(
-            adk_writes.is_adks_own(k, delta[k]) for k in keys
-        ):
-            checkpoint.has_temp_keys = True
-            await self._store_if(True)
+        new = {digest(key) for key in keys if not adk_writes.is_adks_own(key, delta[key])} - known
+        known.update(new)
+        await self._store_if(bool(new))
+
+    def _check_not_lost(self, key: str | None) -> None:
+        """A resumed run may do without the `temp:` keys of earlier attempts until it reads one."""
+        assert self.context
+        lost = self._lost_keys - {*map(digest, dict.keys(self.context.session.state))}
+        if lost and (key is None or digest(key) in lost) and not self._is_stopped:
+            self.failure = CannotGoOnError("its agent needed a temp: key that was in that process")
+            raise self.failure
 
     async def _store_if(self, is_due: bool) -> None:
         if is_due:
@@ -121,7 +136,7 @@ class _Plugin(BasePlugin):
 
     async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
         if (observer := _current.get()) and not observer.context:
-            observer.context = invocation_context
+            observer.begin(invocation_context)
 
     async def before_agent_callback(
         self, *, agent: BaseAgent, callback_context: CallbackContext

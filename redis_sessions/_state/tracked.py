@@ -3,7 +3,7 @@
 import copy
 import sys
 import threading
-from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Self
 
 from google.adk.events import Event
@@ -23,7 +23,7 @@ _NO_POLICIES = Policies({})
 class TrackedState(dict[str, Any]):
     """ADK's tool calls and branches all read and write this one dict, some of them from threads."""
 
-    __slots__ = ("_copied_at", "_lock", "_tracker", "origin", "versions")
+    __slots__ = ("_copied_at", "_lock", "_tracker", "on_miss", "origin", "versions")
 
     def __init__(
         self,
@@ -38,6 +38,8 @@ class TrackedState(dict[str, Any]):
         self._lock = threading.RLock()
         self._copied_at: object = None
         """`dict(state)` calls `keys`, and then gets each key, all from one place in the code."""
+        self.on_miss: Callable[[str | None], None] | None = None
+        """Is told of a read of a key that is not there, or with None, of the whole state."""
         self.origin = origin
         self.versions = versions or {}
         """Of each state hash that an append may refresh, as of when this had all its values."""
@@ -150,7 +152,8 @@ class TrackedState(dict[str, Any]):
 
     def _read(self, key: str, *, is_whole: bool = True, is_by_name: bool = True) -> Any:
         with self._lock:
-            before = self.peek(key)
+            if (before := self.peek(key)) is MISSING and self.on_miss:
+                self.on_miss(key)
             value = self._tracker.read(key, before, is_whole=is_whole, is_by_name=is_by_name)
             if value is not before:
                 super().__setitem__(key, value)
@@ -158,6 +161,8 @@ class TrackedState(dict[str, Any]):
 
     def _read_all(self) -> None:
         with self._lock:
+            if self.on_miss:
+                self.on_miss(None)
             self._tracker.read_all()
 
 

@@ -1,6 +1,7 @@
 """Shapes of agent that must go on where they were. tests/crashes searches for more."""
 
 import asyncio
+import contextlib
 
 import pytest
 from google.adk.agents import BaseAgent, LoopAgent, ParallelAgent, SequentialAgent
@@ -138,17 +139,46 @@ async def test_a_custom_agent_runs_again_only_if_it_may(service, shop, repeatabl
     assert (ended.status, shop.reached["own code"], shop.calls()) == (status, entries, ["refund"])
 
 
-async def test_a_run_does_not_go_on_without_the_temp_keys_that_its_agent_set(service, shop):
-    def log_in(tool_context):
-        tool_context.state["temp:token"] = "abc"
-        return {}
+def log_in(tool_context):
+    tool_context.state["temp:token"] = "abc"
+    return {}
+
+
+def carelessly(state):
+    with contextlib.suppress(Exception):
+        return state["temp:token"]
+
+
+@pytest.mark.parametrize(
+    ("read", "status"),
+    [
+        (lambda state: state.get("temp:other"), "succeeded"),
+        (lambda state: state.update({"temp:token": "new"}) or state.to_dict(), "succeeded"),
+        (lambda state: state.get("temp:token"), "interrupted"),
+        (lambda state: state.to_dict(), "interrupted"),
+        (carelessly, "interrupted"),
+    ],
+    ids=["another", "set anew", "by name", "all", "carelessly"],
+)
+@pytest.mark.parametrize("is_parallel", [False, True], ids=["earlier", "beside"])
+async def test_a_run_goes_on_until_it_needs_a_temp_key_that_is_gone(
+    simple, service, shop, read, status, is_parallel
+):
+    def use(tool_context):
+        return {"found": str(read(tool_context.state))}
 
     def root():
-        first = shop.agent("first", calls={"log_in": {}}, tools=[log_in])
-        return SequentialAgent(name="root", sub_agents=[first, shop.agent()])
+        calls = [["log_in", "refund"]] if is_parallel else [["log_in"], ["refund"]]
+        agents = [
+            shop.agent(f"a{n}", calls={name: {} for name in names}, tools=[log_in, use])
+            for n, names in enumerate([*calls, ["use"], ["search"]])
+        ]
+        return SequentialAgent(name="root", sub_agents=agents)
 
-    _, ended = await stop_and_finish("refund", shop, service, root, "refund")
-    assert ended.status == "interrupted" and "temp:" in ended.error
+    run = await stop_at("refund", shop, service, "", {"root": root()})
+    assert not simple.mentions("temp:")
+    _, ended = await finish(run, shop, service, root=root())
+    assert (ended.status, "search" in shop.calls()) == (status, status == "succeeded")
 
 
 async def test_a_run_does_not_go_on_in_a_tree_that_has_lost_its_agent(service, shop):

@@ -39,8 +39,8 @@ class Checkpoint(BaseModel):
     """Stored with the run before it does anything that its last checkpoint would not explain."""
 
     top: Activation | None = None
-    has_temp_keys: bool = False
-    """An agent has set one, which no other replica can know."""
+    temp_keys: set[str] = set()
+    """A digest of the name of each that an agent has set. No other replica has their values."""
 
 
 class Position:

@@ -27,8 +27,6 @@ _ALREADY_STORED = "redis_sessions:already_stored"
 
 def make_plan(root: Any, trail: Trail, checkpoint: Checkpoint, repeatable: Sequence[str]) -> Plan:
     """Raises CannotGoOnError. It stores nothing."""
-    if checkpoint.has_temp_keys:
-        raise CannotGoOnError("its agent had set temp: keys, which were only in that process")
     plan = Plan(trail, checkpoint, trail.unanswered(returned_calls(trail, checkpoint)), repeatable)
     if isinstance(root, BaseAgent):
         plan_tree(plan, root)
