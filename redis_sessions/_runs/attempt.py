@@ -140,8 +140,9 @@ class Attempt:
             return Ending("failed", "CancelledError: The agent's task was cancelled from inside")
         if (error := self._observer.failure or agent.exception()) is None:
             return Ending("succeeded")
-        if isinstance(error, CannotGoOnError):
-            return _interrupted(str(error))
+        for cause in error, error.__cause__:  # ADK wraps what a plugin raises
+            if isinstance(cause, CannotGoOnError):
+                return _interrupted(str(cause))
         if isinstance(error, RunLostError) or not isinstance(error, Exception):
             raise error
         # The agent may have lost a turn of its own, on another session.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from google.adk.sessions import Session
 
 from crashes.agents import World
-from crashes.trees import BASIC_KINDS
+from crashes.trees import BASIC_KINDS, WAITING_KINDS
 
 
 @dataclass
@@ -40,14 +40,8 @@ def faults(tree, expected, found):
     unpaired = [
         {name for *_, names in o.world.prompts for name in names} for o in (found, expected)
     ]
-    jobs = {
-        c.name
-        for n in tree.walk()
-        for s in n.scripts
-        for step in s.steps
-        if any(x.kind == "job" for x in step)
-        for c in step
-    }
+    steps = [step for node in tree.walk() for script in node.scripts for step in script.steps]
+    jobs = {call.name for step in steps if step[0].kind == "job" for call in step}
     if names := unpaired[0] - unpaired[1] - (jobs - {*unknown.values()}):
         yield f"a prompt has calls with no response: {names}"
     if found.status != "succeeded":
@@ -63,8 +57,7 @@ def faults(tree, expected, found):
 
 
 def _may_wait(call):
-    waits = {"confirmed", "job", "pending_job"}
-    return call.kind in waits or bool(call.agent and call.agent.kinds() & waits)
+    return call.kind in WAITING_KINDS or bool(call.agent and call.agent.kinds() & WAITING_KINDS)
 
 
 def _unanswered(found, names):
@@ -117,9 +110,9 @@ def prompts_differ(tree, ours, stock):
 def _settled_prompts(tree, outcome):
     """An agent with no history begins at the last event before it.
 
-    Parallel branches race for that place, and a call that is closed beside a transfer takes it.
+    Parallel branches race for that place, and a call that is closed before a transfer moves it.
     """
-    steps = [s.steps[-1] for node in tree.walk() for s in node.scripts if s.ends_beside_calls]
+    steps = [s.steps[-1] for n in tree.walk() for s in n.scripts if s.steps and s.end != "text"]
     is_closed = {call.name for step in steps for call in step} & {*outcome.unknown().values()}
     is_unsettled = is_closed or {"parallel", "fork"} & tree.kinds()
     names = {node.name for node in tree.walk() if is_unsettled and not node.sees_history}

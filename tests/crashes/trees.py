@@ -67,6 +67,7 @@ class Node:
 
 
 BASIC_KINDS = {"llm", "tool", "sequential", "parallel", "loop"}
+WAITING_KINDS = {"confirmed", "job", "pending_job"}
 
 
 class _Drawing:
@@ -143,7 +144,7 @@ class _Drawing:
     def _special_call(self, is_top):
         kinds = ["confirmed", "job", "pending_job", "agent_tool"]
         kinds += ["single_turn"] * 2 * self._has_nodes + ["task"] * 2 * is_top
-        if (kind := self.random.choice(kinds)) in ("confirmed", "job", "pending_job"):
+        if (kind := self.random.choice(kinds)) in WAITING_KINDS:
             return Call(f"t{next(self._numbers)}", kind)
         agent = self._leaf(None if kind == "agent_tool" else kind)
         return Call(agent.name, kind, agent)
@@ -178,4 +179,8 @@ class _Drawing:
 def draw(seed):
     """The tree, and what its app says of being resumable."""
     drawing = _Drawing(seed)
-    return drawing.root(), drawing.random.choice([None, None, True])
+    root = drawing.root()
+    # With no history, whether it sees the answer to its call would depend on a race of branches.
+    for node in root.walk() if "parallel" in root.kinds() else ():
+        node.sees_history |= bool(node.kinds() & WAITING_KINDS)
+    return root, drawing.random.choice([None, None, True])

@@ -10,6 +10,7 @@ from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.events import Event
 from google.adk.workflow import START, BaseNode, JoinNode, Workflow
 
+from . import steps
 from .plan import CannotGoOnError, Plan
 
 
@@ -24,15 +25,19 @@ def _plan_node(
     """Returns whether the nodes behind it may have begun."""
     if isinstance(node, Workflow):
         return _plan_workflow(plan, node, path, events)
+    # An answer to its call runs an agent again, though it has a result from an earlier run.
+    own = [each for each in events if each in plan.trail.own and each.author == node.name]
     has_result = any(
-        path in (e.node_info.output_for or ()) or e.actions.route is not None for e in events
+        path in (e.node_info.output_for or ()) or e.actions.route is not None for e in own or events
     )
     waiting = [each for each in plan.unanswered.waiting if each.event in events]
     if has_result or waiting:
-        if isinstance(node, BaseAgent) and not (
-            has_successor_begun or plan.has_ended(node, events)
-        ):
-            plan.restart(node, events)
+        if isinstance(node, BaseAgent) and own and not has_successor_begun:
+            last = steps.last_step(reversed(own))
+            if waiting and not (last and steps.ends_the_work(last)):
+                raise CannotGoOnError(f"ADK would not come back to {node.name}, whose call waits")
+            if not plan.has_ended(node, events):
+                plan.restart(node, events)
         return not waiting
     if isinstance(node, LlmAgent):
         plan.restart(node, events)

@@ -49,6 +49,12 @@ class Plan:
     """An `output_key`, and the text that the agent had gathered in it."""
     decided: set[str] = field(default_factory=set)
     """The ids of the open calls that are closed, or will be made again."""
+    can_wait: bool = True
+    """False if ADK would not find the way back to a call, once its answer comes."""
+
+    def check_it_may_wait(self, event: Event) -> None:
+        if event.long_running_tool_ids and not self.can_wait:
+            raise CannotGoOnError(f"an answer to {event.author} might go to another agent")
 
     def may_repeat(self, name: str | None) -> bool:
         globs = *_adk.CONTROL_CALLS, *self.repeatable

@@ -81,10 +81,14 @@ class Resumption(BasePlugin):
         for n, event in enumerate(ctx.session.events):
             if event.id in restarted or _is_repeated_output(event):
                 ctx.session.events[n] = _with_path(event, "")
-                if _is_open_finish(event, plan):
-                    ctx.session.events[n].invocation_id = ""
             elif plan.first and event.invocation_id == ctx.invocation_id and event.node_info.path:
                 ctx.session.events[n] = _with_path(event, f"earlier@1/{event.node_info.path}")
+        # A resumable app would act on these by itself, and might pause, or miss that a task ends.
+        parts = [part for reply in plan.replies.values() for part in reply.parts or ()]
+        repeated = {p.function_call.id for p in parts if p.function_call}
+        for n, event in enumerate(ctx.session.events):
+            if any(call.id in repeated for call in event.get_function_calls()):
+                ctx.session.events[n] = event.model_copy(update={"invocation_id": ""})
 
     async def before_agent_callback(
         self, *, agent: BaseAgent, callback_context: CallbackContext
@@ -114,8 +118,6 @@ class Resumption(BasePlugin):
     async def before_tool_callback(
         self, *, tool: Any, tool_args: Any, tool_context: ToolContext
     ) -> Any:
-        if tool_context.session is self._sessions.session:  # a resumable app needs no reply for it
-            self._plan.replies.pop((tool_context.agent_name, tool_context.branch), None)
         return self._plan.results.pop(tool_context.function_call_id or "", None)
 
     async def on_event_callback(
@@ -125,6 +127,7 @@ class Resumption(BasePlugin):
             event.custom_metadata = {_ALREADY_STORED: True}
         if is_already_stored(event):
             return event  # which keeps it from the other plugins
+        self._plan.check_it_may_wait(event)
         key, delta = (event.author, event.branch), event.actions.state_delta
         output_key, so_far = self._plan.output_so_far.get(key, ("", ""))
         if so_far and steps.text_of(event) and isinstance(delta.get(output_key), str):
@@ -166,12 +169,6 @@ class _SessionsAsAtTheStart(BaseSessionService):
 
     async def delete_session(self, **arguments: Any) -> None:
         await self._service.delete_session(**arguments)
-
-
-def _is_open_finish(event: Event, plan: Plan) -> bool:
-    """A resumable app would make this call again by itself, and not notice that the task ends."""
-    calls = (each for each in plan.unanswered.open if each.event.id == event.id)
-    return any(each.call.name == _adk.FINISH_TASK_CALL for each in calls)
 
 
 def _is_repeated_output(event: Event) -> bool:

@@ -27,6 +27,11 @@ def plan_tree(plan: Plan, root: BaseAgent) -> None:
         for name in (each.name for each in top.walk() if names[each.name] != 1):
             raise CannotGoOnError(f"the app has {names[name]} agents named {name}")
         plan.first = _Entry(plan, root, top).rest() or Placeholder(name=top.name)
+        # Under a root with tasks, ADK brings an answer to its agent by the node paths of the
+        # invocation's transfers. Those of a run that goes on further down are not the same.
+        plan.can_wait = not _task_names(root) or plan.first.name == root.name == top.name
+        for event in plan.trail.own:
+            plan.check_it_may_wait(event)
     else:
         _plan_tasks(plan, root, plan.unanswered.open, plan.unanswered.waiting)
 
@@ -104,7 +109,9 @@ class _Entry:
         has_tasks = is_dropped_by_adk and _plan_tasks(plan, self._root, calls, waiting)
         if self._is_held_up(waiting):
             return None
-        last = steps.last_step(reversed(self._own))
+        last = steps.last_step(
+            e for e in reversed(self._inside) if e.author in (agent.name, "user")
+        )
         answered = {each.name for each in last.get_function_responses()} if last else set()
         if has_tasks or (is_dropped_by_adk and answered & _task_names(agent)):
             return agent  # ADK enters it anew behind each task
