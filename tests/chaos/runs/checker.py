@@ -1,67 +1,41 @@
-"""Holds what the customers were told, and what the tool did, against what is stored."""
+"""Holds what the customers were told, and what the app did, against what is stored."""
 
 import itertools
-from collections import Counter
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import Counter, defaultdict
 
-
-class StoredSession(NamedTuple):
-    events: list
-    runs: list
-    """In order of acceptance."""
-    marks: list
-    """The run's id and the kind, of each frame that starts or ends a run."""
-
-
-@dataclass
-class Evidence:
-    orders: list
-    ledger: list[str]
-    sessions: dict
-    frames: dict
-    """By run id: what a follower gets in one go, once the session is done."""
-    faults: Counter
-
-    def __str__(self):
-        runs = [run for session in self.sessions.values() for run in session.runs]
-        events = [event for session in self.sessions.values() for event in session.events]
-        closed = sum("error" in each.response for each in _responses(events))
-        return (
-            f"{len(runs):,} runs {dict(Counter(run.status for run in runs))}, "
-            f"{sum(run.attempt > 1 for run in runs):,} went on elsewhere; "
-            f"{len(self.ledger):,} tool calls made, {closed:,} closed as unknown; "
-            f"{sum(len(order.frames) for order in self.orders):,} frames followed over "
-            f"{sum(order.connections for order in self.orders):,} connections; "
-            f"{self.faults.total()} faults {dict(self.faults)}"
-        )
+from chaos.runs import causes, history
+from chaos.runs.faults import LOSSY_ROUND
 
 
 def problems(evidence):
-    calls = Counter(evidence.ledger)
-    found = [f"the tool ran {times} times for {text}" for text, times in calls.items() if times > 1]
+    found, cases_by_order = list(_check_ledger(evidence.ledger)), defaultdict(list)
     for ids, session in evidence.sessions.items():
-        orders = [order for order in evidence.orders if order.ids == ids]
-        found += [f"{'/'.join(ids)}: {each}" for each in _check_session(session, orders)]
-        runs = {run.id: run for run in session.runs}
-        for order in orders:
-            if order.trouble:
-                found.append(f"{order.text} met {order.trouble}")
-            elif run := runs.get(order.run_ids[0]):
-                own = [each for each in session.events if each.invocation_id == run.invocation_id]
-                checks = itertools.chain(
-                    _check_end(order, run),
-                    _check_events(order, run, own, calls[order.text]),
-                    _check_frames(order, run, own, evidence.frames.get(run.id)),
-                )
-                found += [f"{order.text} ({run.status}): {each}" for each in checks]
+        found += [f"{'/'.join(ids)}: {each}" for each in _check_session(session)]
+    checks = causes.check_ending, causes.check_moves, _check_frames, _check_follower
+    checks += history.check_calls, history.check_steps, history.check_stop
+    for case in evidence.cases():
+        name = case.order.text if case.order else case.run.id
+        cases_by_order[name].append(case)
+        about = f"{name} ({case.run.status}, met {[fault.kind for fault in case.faults]})"
+        found += [f"{about}: {each}" for check in checks for each in check(case)]
+    losses = [fault for fault in evidence.faults if fault.kind in LOSSY_ROUND]
+    for order in evidence.orders:
+        of_order = _check_order(order, cases_by_order[order.text], losses)
+        found += [f"{order.text}: {each}" for each in of_order]
     return found
 
 
-def _check_session(session, orders):
-    told = sorted(run_id for order in orders for run_id in set(order.run_ids))
-    if told != sorted(run.id for run in session.runs) or len(told) != len(orders):
-        yield f"{len(orders)} keys are not one run each: {len(session.runs)} are stored"
+def _check_ledger(ledger):
+    """It covers the runs that Redis has forgotten too."""
+    calls = Counter((e.order, e.invocation_id, e.name) for e in ledger if e.what == "called")
+    for (order, _, tool), times in calls.items():
+        if times > 1:
+            yield f"{order}: {tool} ran {times} times"
+    for entry in (each for each in ledger if each.what == "misprompted"):
+        yield f"{entry.order}: a prompt of {entry.name} did not pair its calls and responses"
+
+
+def _check_session(session):
     begun = [run for run in session.runs if run.started_at]
     if session.marks != [(run.id, kind) for run in begun for kind in ("start", "end")]:
         yield "its runs did not start and end once each, one at a time and in order"
@@ -70,45 +44,50 @@ def _check_session(session, orders):
         yield "its events are not those of its runs, in order"
 
 
-def _check_end(order, run):
-    if run.ended_at is None:
-        yield "it never ended"
-    elif (told := order.frames[-1].data["status"]) != run.status:
-        yield f"its follower was told another end: {told}"
-    # No fault lasts as long as call_timeout, so only the limit of attempts excuses giving up.
-    is_excused = {"cancelled": order.asked_to_cancel, "interrupted": run.attempt == 3}
-    if not is_excused.get(run.status, run.status == "succeeded"):
-        yield f"it ended without cause: {run.error}"
+def _check_order(order, cases, losses):
+    if order.trouble:
+        yield f"it met {order.trouble}"
+    for earlier, later in itertools.pairwise(cases):
+        run = earlier.run
+        if earlier.events or not run.ended_at or run.ended_at > later.run.created_at:
+            yield "its key made a second run, and was not free"
+    forgotten = order.accepted.keys() - {case.run.id for case in cases}
+    for created in map(order.accepted.get, forgotten):
+        if not any(loss.spans(created) for loss in losses):
+            yield "its run is gone, and was not accepted just before a rollback"
+    created = order.accepted.get(order.run_id, 0)
+    for status, at in order.setbacks:
+        has_lost = any(loss.spans(created, at) for loss in losses)
+        if not (order.run_id in forgotten if status == 404 else has_lost):
+            yield f"its follower got {status} without cause"
 
 
-def _check_events(order, run, events, times_called):
-    calls = [call.id for event in events for call in event.get_function_calls()]
-    responses = _responses(events)
-    if calls != [each.id for each in responses] or len(calls) > 1:
-        yield f"it has {len(calls)} calls and {len(responses)} responses"
-    if times_called and not calls:
-        yield "the tool ran, and the session does not show it"
-    if not times_called and any("placed" in each.response for each in responses):
-        yield "it has a result, and the tool never ran"
-    texts = [(e.author, e.content.parts[0].text) for e in events if e.content and e.content.parts]
-    said = [each for each in texts if each[1]]
-    whole = [("user", order.text), ("clerk", "Thank you for your order.")]
-    if said != (whole if run.status == "succeeded" else whole[: len(said)]):
-        yield f"its message and answer are not stored once each: {said}"
+def _check_follower(case):
+    """It may have seen frames that a rollback has since undone, even the end."""
+    order = case.order
+    if not order or order.run_id != case.run.id or order.trouble:
+        return
+    told = next((frame.data["endedAt"] for frame in order.frames if frame.kind == "end"), 0)
+    if told != case.run.ended_at and any(loss.spans(told) for loss in case.met(*LOSSY_ROUND)):
+        return
+    since = -1 if case.may_have_lost_writes else 0
+    for got, wanted in itertools.zip_longest(order.frames[since:], case.frames[since:]):
+        if got != wanted:
+            yield f"its follower's frames differ from those stored: {got} is not {wanted}"
+            return
 
 
-def _check_frames(order, run, events, stored):
-    if order.frames != stored:
-        pairs = itertools.zip_longest(order.frames, stored or ())
-        first = next((got, wanted) for got, wanted in pairs if got != wanted)
-        yield "its follower's frames differ from those stored: {} is not {}".format(*first)
-    if (restarts := sum(frame.kind == "restart" for frame in order.frames)) != run.attempt - 1:
+def _check_frames(case):
+    run, frames = case.run, case.frames
+    if (told := frames[-1].data["status"]) != run.status:
+        yield f"its last frame has another end: {told}"
+    # A replica can claim a run and die, or find that it must end, before it says that it goes on.
+    restarts = sum(frame.kind == "restart" for frame in frames)
+    if not (run.status == "succeeded" and run.attempt > 1) <= restarts < run.attempt:
         yield f"it has {restarts} restarts in {run.attempt} attempts"
-    sent = [frame.data for frame in order.frames if frame.kind == "event"]
-    framed = [each["id"] for each in sent if not each.get("partial")]
-    if framed != [event.id for event in events if event.author != "user"]:
+    framed = [f.data["id"] for f in frames if f.kind == "event" and not f.data.get("partial")]
+    stored = [event.id for event in case.events if event.author != "user"]
+    if run.status != "succeeded" and case.met("fill_up"):  # a full store takes no frames
+        stored = stored[: len(framed)]
+    if framed != stored:
         yield "its whole events and its frames are not the same"
-
-
-def _responses(events):
-    return [response for event in events for response in event.get_function_responses()]
