@@ -18,12 +18,20 @@ if not header then return { 'no_runs' } end
 local function reply(before, entries, left)
   return { 'ok', run and ledger.reply(run) or {}, before, entries, left or 0, ledger.has_orphan() }
 end
-if run and not run.started then return reply(0, {}) end
+if run and not run.started then
+  -- A follower that has had frames saw a start that Redis has since lost.
+  return (args.after or 0) > 0 and { 'gone' } or reply(0, {})
+end
 
 local after = args.after == 0 and header.origin or args.after
 if not after then
   local first = run or ledger.unfinished()[1]
   after = first and first.started and first.first - 1 or header.frame
+end
+if args.after_token ~= '' then
+  -- After a failover, another replica may have written other frames under the same numbers.
+  local at = redis.call('XRANGE', stream, call.digits(after), call.digits(after))[1]
+  if at and string.match(at[1], '%d+$') ~= args.after_token then return { 'gone' } end
 end
 local last = run and run.last or header.frame
 if run and after == run.last then return reply(after, {}) end
@@ -33,11 +41,6 @@ if after > last and running and running.holder == args.after_token and not (run 
   return reply(after, {})
 end
 if after > last or (run and frames.have_expired(run)) then return { 'gone' } end
-if args.after_token ~= '' then
-  -- After a failover, another replica may have written other frames under the same numbers.
-  local at = redis.call('XRANGE', stream, call.digits(after), call.digits(after))[1]
-  if at and string.match(at[1], '%d+$') ~= args.after_token then return { 'gone' } end
-end
 
 local entries, bytes = {}, 0
 while after + #entries < last and #entries < SLICE_ENTRIES and bytes < call.SLICE_BYTES do

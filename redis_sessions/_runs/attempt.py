@@ -124,6 +124,8 @@ class Attempt:
             raise
         finally:
             is_done = agent.done()
+            if self._observer.context:  # ADK stores the user's message without giving it out
+                self._ticket.note_confirmed(events=self._observer.event_count())
             stop()
         if is_done:
             return await self._ending_of(agent)

@@ -47,13 +47,13 @@ class UnfinishedText:
         ]
 
 
-def stop_events(trail: Trail, text: UnfinishedText, status: Status, root: str) -> list[Event]:
+def stop_events(trail: Trail, text: UnfinishedText, status: Status) -> list[Event]:
     """The unfinished text, or else an event with no content, marked as stopped."""
     if not trail.own or trail.is_overtaken or trail.is_stopped:
         return []
     # ADK gives the next message to whoever spoke last, and this must not change who that is.
     last = next((e for e in reversed(trail.events) if e.author != "user" and e.content), None)
-    author = (last.actions.transfer_to_agent or last.author) if last else root
+    author = (last.actions.transfer_to_agent or last.author) if last else "user"
     marks = {"interrupted": True, "custom_metadata": {STATUS_KEY: status}}
     events = text.events() or [Event(invocation_id=trail.invocation_id or "", author=author)]
     return [each.model_copy(update=marks) for each in events]

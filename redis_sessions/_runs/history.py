@@ -81,12 +81,13 @@ class History:
         if ending.is_stop and self._has_earlier_text:
             await despite_outages(ticket, self._read_text_from_frames)
         returned = {id for id, result in observer.finished_calls.items() if not result}
-        root = observer.position.root_name or ticket.owner.app
 
         def closing(session: Session) -> list[Event]:
             trail = self._trail(session)
             unanswered = trail.unanswered(returned | returned_calls(trail, self.checkpoint()))
-            stops = stop_events(trail, self.text, ending.status, root) if ending.is_stop else []
+            for event in self._frames.unframed(trail.own, trail.new):  # stored, but not given out
+                self.text.add(event)
+            stops = stop_events(trail, self.text, ending.status) if ending.is_stop else []
             return [*open_calls.closing_events(unanswered, how), *stops]
 
         session = await self._append(closing)
@@ -144,10 +145,6 @@ class History:
                         self.text.clear()
                     after = frame.number
                 is_cut_short = reading.is_cut_short
-        # Its last whole event may have no frame.
-        trail = self._trail(await self._session())
-        for event in self._frames.unframed(trail.own, trail.new):
-            self.text.add(event)
 
     async def _has_stored_nothing(self) -> bool:
         config = GetSessionConfig(num_recent_events=0)

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import logging
 import re
 import sys
@@ -38,5 +39,7 @@ async def main(search):
     return faulty
 
 
+gc.freeze()
+gc.set_threshold(50_000)
 with Server() as server:
     sys.exit(bool(asyncio.run(main(Search(server)))))

@@ -105,9 +105,10 @@ class Search(transport.NetworkTransport):
                 if b"}:turn:" in key and restoring.execute() and self._admin.type(key) == b"hash":
                     restoring.hset(key, "until", 0)
             restoring.execute()
-        found = await self._converse(kill.world.copy(), later := [], adopts=True)
+        later = [] if not is_second and self._random.random() < _SHARE_KILLED_AGAIN else None
+        found = await self._converse(kill.world.copy(), later, adopts=True)
         self._judge(kill.name, found)
-        if later and not is_second and self._random.random() < _SHARE_KILLED_AGAIN:
+        if later:
             again = self._random.choice(later[:4])
             again.name = f"{kill.name}, then {again.name}"
             await self._after(again, is_second=True)

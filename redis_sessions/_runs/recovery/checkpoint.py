@@ -58,7 +58,6 @@ class Position:
     ) -> None:
         """A resumed run enters each of the `reentered` again, on its way to where it was."""
         self.checkpoint = checkpoint or Checkpoint()
-        self.root_name: str = getattr(root, "name", "")
         self._root = root if isinstance(root, BaseAgent) else None
         self._reentered = [(each.name, each.branch) for each in reentered]
 

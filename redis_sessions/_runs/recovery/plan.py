@@ -24,6 +24,15 @@ class CannotGoOnError(Exception):
 
 
 @dataclass
+class Output:
+    """An agent gathers its text in its `output_key`, also if a transfer leads back into it."""
+
+    key: str
+    text: str
+    ends_at_transfer: bool
+
+
+@dataclass
 class Plan:
     """Filled in as each agent that was under way is looked at."""
 
@@ -45,14 +54,18 @@ class Plan:
     """By call id, those of the sub-agents that had finished."""
     restarted: dict[AgentOnBranch, list[Event]] = field(default_factory=dict)
     """The events of each LlmAgent that will be run from its start."""
-    output_so_far: dict[AgentOnBranch, tuple[str, str]] = field(default_factory=dict)
-    """An `output_key`, and the text that the agent had gathered in it."""
+    outputs: dict[AgentOnBranch, Output] = field(default_factory=dict)
     decided: set[str] = field(default_factory=set)
     """The ids of the open calls that are closed, or will be made again."""
     can_wait: bool = True
     """False if ADK would not find the way back to a call, once its answer comes."""
+    paused_agent: str | None = None
+    """ADK would have put off its transfer until its job's result comes. Now it would not."""
 
-    def check_it_may_wait(self, event: Event) -> None:
+    def check(self, event: Event) -> None:
+        """For each that the run is about to store."""
+        if event.actions.transfer_to_agent and event.author == self.paused_agent:
+            raise CannotGoOnError(f"{event.author} would transfer before its job's result comes")
         if event.long_running_tool_ids and not self.can_wait:
             raise CannotGoOnError(f"an answer to {event.author} might go to another agent")
 

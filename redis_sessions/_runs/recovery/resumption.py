@@ -15,6 +15,7 @@ from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
 from ... import _adk
+from ..._sessions.open_calls import is_on
 from . import steps
 from .checkpoint import Checkpoint
 from .graphs import plan_graph
@@ -127,14 +128,25 @@ class Resumption(BasePlugin):
             event.custom_metadata = {_ALREADY_STORED: True}
         if is_already_stored(event):
             return event  # which keeps it from the other plugins
-        self._plan.check_it_may_wait(event)
-        key, delta = (event.author, event.branch), event.actions.state_delta
-        output_key, so_far = self._plan.output_so_far.get(key, ("", ""))
-        if so_far and steps.text_of(event) and isinstance(delta.get(output_key), str):
-            delta[output_key] = so_far + str(delta[output_key])
-        if not event.partial and steps.ends_the_work(event):
-            self._plan.output_so_far.pop(key, None)
+        if invocation_context.session is self._sessions.session:
+            self._plan.check(event)
+            self._gather_output(event)
         return None
+
+    async def after_agent_callback(
+        self, *, agent: BaseAgent, callback_context: CallbackContext
+    ) -> None:
+        self._plan.outputs.pop((agent.name, callback_context.branch), None)
+
+    def _gather_output(self, event: Event) -> None:
+        delta = event.actions.state_delta
+        for (name, branch), output in [*self._plan.outputs.items()]:
+            if name == event.author and is_on(event, branch) and not event.partial:
+                if (text := steps.text_of(event)) and isinstance(delta.get(output.key), str):
+                    delta[output.key] = output.text = output.text + text
+                ends = output.ends_at_transfer and event.actions.transfer_to_agent
+                if ends or (event.content and event.is_final_response()):
+                    del self._plan.outputs[name, branch]
 
 
 class _SessionsAsAtTheStart(BaseSessionService):

@@ -16,7 +16,7 @@ from ..._sessions import open_calls
 from ..._sessions.open_calls import Call, is_on
 from . import steps
 from .checkpoint import Activation, is_delegated
-from .plan import CannotGoOnError, Plan
+from .plan import CannotGoOnError, Output, Plan
 from .stand_ins import Ending, Placeholder, past_its_callbacks
 
 
@@ -30,8 +30,8 @@ def plan_tree(plan: Plan, root: BaseAgent) -> None:
         # Under a root with tasks, ADK brings an answer to its agent by the node paths of the
         # invocation's transfers. Those of a run that goes on further down are not the same.
         plan.can_wait = not _task_names(root) or plan.first.name == root.name == top.name
-        for event in plan.trail.own:
-            plan.check_it_may_wait(event)
+        for event in (each for each in plan.trail.own if each.long_running_tool_ids):
+            plan.check(event)
     else:
         _plan_tasks(plan, root, plan.unanswered.open, plan.unanswered.waiting)
 
@@ -61,6 +61,8 @@ class _Entry:
         self._inside = [e for e in plan.trail.since(activation.entered_at) if is_under(e, branch)]
         self._own = [e for e in self._inside if e.author == agent.name and is_on(e, branch)]
         self._is_paused = any(e.long_running_tool_ids for e in self._inside)
+        self._is_dropped_by_adk = activation is plan.checkpoint.top and isinstance(root, LlmAgent)
+        """When it transfers. Further down, the target runs inside its source."""
 
     def rest(self) -> BaseAgent | None:
         """The agent that does what is left of this entry, if anything is."""
@@ -78,6 +80,10 @@ class _Entry:
             if not self._own:
                 return self._reenter(agent)
         if isinstance(agent, LlmAgent):
+            if agent.output_key and not agent.output_schema:
+                text = "".join(map(steps.text_of, self._own))
+                output = Output(agent.output_key, text, self._is_dropped_by_adk)
+                self._plan.outputs.setdefault((agent.name, activation.branch), output)
             return self._ending(self._child()) if activation.children else self._rest_of_llm(agent)
         if not activation.children:
             return self._copy()
@@ -103,30 +109,32 @@ class _Entry:
             [each for each in found if each.is_made_by(agent.name, branch)]
             for found in (plan.unanswered.open, plan.unanswered.waiting)
         )
-        is_dropped_by_adk = self._activation is plan.checkpoint.top and isinstance(
-            self._root, LlmAgent
-        )
-        has_tasks = is_dropped_by_adk and _plan_tasks(plan, self._root, calls, waiting)
+        has_tasks = self._is_dropped_by_adk and _plan_tasks(plan, self._root, calls, waiting)
         if self._is_held_up(waiting):
             return None
         last = steps.last_step(
             e for e in reversed(self._inside) if e.author in (agent.name, "user")
         )
         answered = {each.name for each in last.get_function_responses()} if last else set()
-        if has_tasks or (is_dropped_by_adk and answered & _task_names(agent)):
+        if has_tasks or (self._is_dropped_by_adk and answered & _task_names(agent)):
+            plan.outputs.pop((agent.name, branch), None)
             return agent  # ADK enters it anew behind each task
         if self._own:
             plan.agent_states[agent.name] = None
+        puts_off_transfer = self._is_dropped_by_adk and self._is_paused
         if not (end := plan.settle(agent, branch, self._own)):
-            if agent.output_key and not agent.output_schema:
-                so_far = "".join(map(steps.text_of, self._own))
-                plan.output_so_far[agent.name, branch] = agent.output_key, so_far
+            plan.paused_agent = agent.name if puts_off_transfer else plan.paused_agent
             return self._copy()
         if not (name := end.actions.transfer_to_agent):
             return self._ending()
+        if puts_off_transfer:
+            return None
         if not (target := self._root.find_agent(name)):
             raise CannotGoOnError(f"the app has 0 agents named {name}")
-        return target if is_dropped_by_adk else self._ending(target)
+        if not self._is_dropped_by_adk:
+            return self._ending(target)
+        plan.outputs.pop((agent.name, branch), None)
+        return target
 
     def _is_held_up(self, waiting: list[Call]) -> bool:
         """By a login or a sub-agent that waits. ADK then leaves, without the agent's callbacks."""
