@@ -121,6 +121,20 @@ async def test_text_that_was_seen_before_a_stop_is_stored(service, shop, has_mov
     ]
 
 
+@pytest.mark.one_backend
+async def test_an_answer_that_is_stored_as_the_stop_comes_is_stored_once(wire, extremes, shop):
+    service, gate, is_stored = extremes.service(), shop.hold("answer"), asyncio.Event()
+    await service.create_session(**SESSION)
+    async with shop.replica(service) as runs:
+        run = await start(runs)
+        await shop.reaching("answer")
+        wire.after("append", lambda: is_stored.set() or asyncio.Future())
+        gate.set()
+        await is_stored.wait()
+        assert (await runs.cancel(**IDS, run_id=run.id)).status == "cancelled"
+    assert story((await service.get_session(**SESSION)).events) == ["please ", "all done"]
+
+
 async def test_the_history_alone_shows_a_stop_with_no_text(service, shop):
     shop.hold("refund")
     async with shop.replica(service, shop.front_desk()) as runs:

@@ -11,7 +11,7 @@ from support.archives import TABLE
 from support.helpers import APP, SESSION, eventually
 from support.shopkeeper import IDS, Shop, end_of, frames_of, start, story
 
-from redis_sessions import RedisSessionService
+from redis_sessions import FramesGoneError, RedisSessionService
 from redis_sessions._runs.history import History
 from redis_sessions._runs.ticket import ROLLED_BACK, RunTicket
 
@@ -47,6 +47,34 @@ async def test_a_run_that_was_rolled_back_never_runs_again(
         assert (await start(peer, "refund", idempotency_key="k")).id == run.id
         assert (await end_of(peer, await start(peer, "search"))).status == "succeeded"
     assert shop.calls() == ["refund", "search"]
+
+
+async def test_a_run_whose_message_alone_was_rolled_back_is_interrupted(
+    wire, server, services, shop
+):
+    wire.after("claim_run", server.admin.save)
+    gate, root = (
+        shop.hold("model"),
+        shop.agent(before_model_callback=lambda **_: shop.step("model")),
+    )
+    async with shop.replica(services[0], root) as runs:
+        run = await start(runs, "refund")
+        await shop.reaching("model")
+        server.restart()
+        gate.set()
+        assert ((await end_of(runs, run)).error, shop.calls()) == (ROLLED_BACK, [])
+
+
+async def test_a_follower_is_told_that_its_frames_were_rolled_back(wire, server, services, shop):
+    shop.hold("answer")
+    wire.after("accept_run", server.admin.save)
+    async with shop.replica(services[0], lease=1) as runs:
+        run = await start(runs)
+        seen = await anext(runs.follow(**IDS, run_id=run.id))
+        server.restart()
+        await end_of(runs, run)
+        with pytest.raises(FramesGoneError):
+            await frames_of(runs, run, after=seen.cursor)
 
 
 async def test_a_restart_that_loses_nothing_stops_no_run(server, services, shop):
