@@ -22,7 +22,7 @@ from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.apps import ResumabilityConfig
 from google.adk.events import Event
 from google.adk.memory import BaseMemoryService
-from google.adk.plugins import BasePlugin
+from google.adk.plugins import PluginManager
 from google.adk.runners import Runner
 from google.adk.sessions import BaseSessionService, Session
 from google.genai import types
@@ -146,19 +146,17 @@ _CONTROL_FLOW = "run_async", "_run_async_impl"
 def resuming_runner(
     runner: Runner,
     sessions: BaseSessionService,
-    plugin: BasePlugin,
+    plugins: PluginManager,
     first: BaseAgent | None,
     message: types.Content | None,
 ) -> Runner:
     """A copy that takes up the invocation of a stored message, and begins it with `first`.
 
-    The plugin comes second. It must set the context's agent, which is how `first` begins unless the
-    root is an LlmAgent.
+    A plugin must set the context's agent, which is how `first` begins unless the root is an
+    LlmAgent.
     """
     resuming = copy.copy(runner)
-    resuming.session_service = sessions
-    resuming.plugin_manager = manager = copy.copy(runner.plugin_manager)
-    manager.plugins = [*manager.plugins[:1], plugin, *manager.plugins[1:]]
+    resuming.session_service, resuming.plugin_manager = sessions, plugins
     find = resuming._find_user_message_for_invocation  # 2.8's passes over one with no text
     vars(resuming)["_find_user_message_for_invocation"] = lambda *a, **k: find(*a, **k) or message
     if not isinstance(runner.agent, LlmAgent):

@@ -38,7 +38,10 @@ class ScriptedBarista(BaseLlm):
                     content=types.ModelContent(word), partial=True, usage_metadata=usage
                 )
                 await _pause("CAFE_WORD_SECONDS")
-        yield LlmResponse(content=types.Content(role="model", parts=[part]), usage_metadata=usage)
+        content = types.Content(role="model", parts=[part])
+        yield LlmResponse(
+            content=content, usage_metadata=usage, finish_reason=types.FinishReason.STOP
+        )
 
 
 async def _pause(variable: str) -> None:

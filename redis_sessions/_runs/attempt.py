@@ -71,9 +71,7 @@ class Attempt:
             with fence.writing_under(self._backend, self._owner, ticket.token):
                 ending, self.has_ending = await self._reach_ending(), True
                 is_closed = ending.status == "succeeded" or await self._close(ending)
-            with contextlib.suppress(TimeoutError):  # no cancel stops a thread
-                async with asyncio.timeout(self._seconds_left()):
-                    await self._observer.wait_for_threads()
+            await self._within_run_timeout(self._observer.wait_for_threads)
             with contextlib.suppress(RedisSessionsError):  # a full store must not stop the end
                 await despite_outages(ticket, frames.flush)
             await despite_outages(
@@ -106,12 +104,10 @@ class Attempt:
                 blocks.append(block)
                 await self._work()
 
-        def stop() -> None:
+        def fence_off() -> None:
             """From here it can store nothing, and so ADK cannot say that its calls were aborted."""
-            self._observer.stop()
             for block in blocks:
                 block.revoke()
-            agent.cancel()
 
         # The agent writes for this session alone, and for nothing once it is deleted.
         origins.bind_only_to(origins.Origin(self._backend.executor, self._owner, self._claim.birth))
@@ -119,14 +115,18 @@ class Attempt:
         try:
             ends = [agent, self._ticket.cancelled]
             await asyncio.wait(ends, timeout=self._seconds_left(), return_when="FIRST_COMPLETED")
+            if not (is_done := agent.done()):
+                fence_off()
+                await self._within_run_timeout(self._observer.wait_for_calls_in_threads)
         except asyncio.CancelledError:
             self._observer.is_handing_over = True
             raise
         finally:
-            is_done = agent.done()
             if self._observer.context:  # ADK stores the user's message without giving it out
                 self._ticket.note_confirmed(events=self._observer.event_count())
-            stop()
+            self._observer.stop()
+            fence_off()
+            agent.cancel()
         if is_done:
             return await self._ending_of(agent)
         if not self._ticket.cancelled.done():
@@ -157,8 +157,8 @@ class Attempt:
     async def _work(self) -> None:
         """In a task of its own, so that it can be stopped and fenced from outside."""
         runner, history = await self._runner_for(self._owner.app), self._history
-        Observer.install(runner)
-        self._observer.position = Position(runner.agent)
+        root, callbacks = runner.agent, Observer.install(runner)
+        self._observer.position = Position(root, callbacks)
         await history.close_earlier_calls()
         if self._claim.is_new:
             return await self._run_agent(runner, history.request())
@@ -176,8 +176,9 @@ class Attempt:
         if not trail.has_begun:
             await history.restart([])
             return await self._run_agent(runner, request)
-        plan = make_plan(runner.agent, trail, history.checkpoint(), self._settings.repeatable_tools)
-        self._observer.position = Position(runner.agent, plan.checkpoint, plan.reentered)
+        repeatable = self._settings.repeatable_tools
+        plan = make_plan(root, callbacks, trail, history.checkpoint(), repeatable)
+        self._observer.position = Position(root, callbacks, plan.checkpoint, plan.reentered)
         await history.restart(plan.closing)
         resumption = Resumption(runner, plan, request.new_message)
         delta = None if trail.own else request.state_delta
@@ -227,6 +228,11 @@ class Attempt:
         with contextlib.suppress(Exception):  # it then closes those calls too
             async with asyncio.timeout(_KEEP_RESULTS_SECONDS):
                 await self._history.keep_results(self._observer, "interrupted")
+
+    async def _within_run_timeout(self, wait: Callable[[], Awaitable[None]]) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._seconds_left()):
+                await wait()
 
     def _seconds_left(self) -> float:
         return self._began + self._settings.run_timeout - time.monotonic()

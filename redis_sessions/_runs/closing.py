@@ -47,7 +47,9 @@ class UnfinishedText:
         ]
 
 
-def stop_events(trail: Trail, text: UnfinishedText, status: Status) -> list[Event]:
+async def stop_events(
+    trail: Trail, text: UnfinishedText, status: Status, context: InvocationContext | None
+) -> list[Event]:
     """The unfinished text, or else an event with no content, marked as stopped."""
     if not trail.own or trail.is_overtaken or trail.is_stopped:
         return []
@@ -55,7 +57,8 @@ def stop_events(trail: Trail, text: UnfinishedText, status: Status) -> list[Even
     last = next((e for e in reversed(trail.events) if e.author != "user" and e.content), None)
     author = (last.actions.transfer_to_agent or last.author) if last else "user"
     marks = {"interrupted": True, "custom_metadata": {STATUS_KEY: status}}
-    events = text.events() or [Event(invocation_id=trail.invocation_id or "", author=author)]
+    events = [await _as_plugins_want_it(context, e) if context else e for e in text.events()]
+    events = events or [Event(invocation_id=trail.invocation_id or "", author=author)]
     return [each.model_copy(update=marks) for each in events]
 
 
@@ -81,7 +84,8 @@ class Results:
     async def store(self, call: open_calls.Call, result: Event) -> None:
         """If its state is refused, the model learns that too. One that is too large stays open."""
         if call.id not in self._events:
-            self._events[call.id] = await self._as_plugins_want_it(call, result)
+            event = _result_event(call, result)
+            self._events[call.id] = await _as_plugins_want_it(self._context, event)
         event = self._events[call.id]
         try:
             await self._append(event)
@@ -104,17 +108,20 @@ class Results:
         except StaleSessionError:  # an append was on its way when the agent was cancelled
             await self._service._append_closing(await self._reload(), [event])
 
-    async def _as_plugins_want_it(self, call: open_calls.Call, result: Event) -> Event:
-        event = open_calls.event_beside(call.event, result.content)
-        # The event that would ask the person is not stored.
-        asks_nobody: dict[str, object] = {
-            "requested_tool_confirmations": {},
-            "requested_auth_configs": {},
-        }
-        event.actions = result.actions.model_copy(update=asks_nobody)
-        plugins = self._context.plugin_manager
-        changed = await plugins.run_on_event_callback(invocation_context=self._context, event=event)
-        fields = (
-            changed.model_fields_set & {"content", "actions", "custom_metadata"} if changed else ()
-        )
-        return event.model_copy(update={name: getattr(changed, name) for name in fields})
+
+def _result_event(call: open_calls.Call, result: Event) -> Event:
+    event = open_calls.event_beside(call.event, result.content)
+    # The event that would ask the person is not stored.
+    asks_nobody: dict[str, object] = {
+        "requested_tool_confirmations": {},
+        "requested_auth_configs": {},
+    }
+    event.actions = result.actions.model_copy(update=asks_nobody)
+    return event
+
+
+async def _as_plugins_want_it(context: InvocationContext, event: Event) -> Event:
+    plugins = context.plugin_manager
+    changed = await plugins.run_on_event_callback(invocation_context=context, event=event)
+    fields = changed.model_fields_set & {"content", "actions", "custom_metadata"} if changed else ()
+    return event.model_copy(update={name: getattr(changed, name) for name in fields})

@@ -1,7 +1,7 @@
 """A run's own reads and writes of its session, before and after those of its agent."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from google.adk.errors import StaleSessionError
 from google.adk.events import Event
@@ -55,7 +55,7 @@ class History:
         """Those that an earlier run could not close."""
         since = self._claim.earlier_open_since
 
-        def closing(session: Session) -> list[Event]:
+        async def closing(session: Session) -> list[Event]:
             theirs = {e.invocation_id for e in session.events[since : self._claim.events_before]}
             unanswered = open_calls.find(session.events, since or 0, theirs)
             return open_calls.closing_events(unanswered, "interrupted")
@@ -66,9 +66,13 @@ class History:
 
     async def restart(self, closing: list[Event]) -> None:
         """Tells followers that the run goes on, and gives them the events that they lack."""
+
+        async def planned(_: Session) -> list[Event]:
+            return closing
+
         self._frames.add_restart()
         self._has_earlier_text = False
-        session = await self._append(lambda _: closing)
+        session = await self._append(planned)
         await despite_outages(self._ticket, lambda: self._add_missing_frames(session))
 
     async def close(self, ending: Ending, observer: Observer) -> bool:
@@ -82,13 +86,15 @@ class History:
             await despite_outages(ticket, self._read_text_from_frames)
         returned = {id for id, result in observer.finished_calls.items() if not result}
 
-        def closing(session: Session) -> list[Event]:
+        async def closing(session: Session) -> list[Event]:
             trail = self._trail(session)
             unanswered = trail.unanswered(returned | returned_calls(trail, self.checkpoint()))
             for event in self._frames.unframed(trail.own, trail.new):  # stored, but not given out
                 self.text.add(event)
-            stops = stop_events(trail, self.text, ending.status) if ending.is_stop else []
-            return [*open_calls.closing_events(unanswered, how), *stops]
+            events = open_calls.closing_events(unanswered, how)
+            if ending.is_stop:
+                events += await stop_events(trail, self.text, ending.status, observer.context)
+            return events
 
         session = await self._append(closing)
         with contextlib.suppress(RedisSessionsError):  # a full store takes no frames
@@ -115,10 +121,10 @@ class History:
                 await observer.note_event(result)
             await self._results.store(call, result)
 
-    async def _append(self, events_for: Callable[[Session], list[Event]]) -> Session:
+    async def _append(self, events_for: Callable[[Session], Awaitable[list[Event]]]) -> Session:
         async def append() -> Session:
             session = await self._session()
-            if events := events_for(session):
+            if events := await events_for(session):
                 await self._service._append_closing(session, events)
             return session
 

@@ -23,6 +23,7 @@ from .._state.records import TEMP_PREFIX
 from .._state.revision import Marker
 from .._state.tracked import TrackedState
 from .._store.types import position_of
+from .recovery.callbacks import Callbacks
 from .recovery.checkpoint import Position
 from .recovery.plan import CannotGoOnError
 from .store import digest
@@ -34,7 +35,7 @@ class Observer:
     """For one attempt. `store` makes a checkpoint last."""
 
     def __init__(self, store: Callable[[bytes], Awaitable[None]]) -> None:
-        self.position = Position(None)
+        self.position = Position(None, Callbacks())
         self.context: InvocationContext | None = None
         """None until ADK is about to run an agent."""
         self.failure: Exception | None = None
@@ -46,13 +47,16 @@ class Observer:
         self._store = store
         self._lost_keys: set[str] = set()
         self._calls: dict[str, asyncio.Task[Any]] = {}
-        self._threads: set[concurrent.futures.Future[Any]] = set()
+        self._threads: dict[concurrent.futures.Future[Any], asyncio.Task[Any] | None] = {}
 
     @staticmethod
-    def install(runner: Runner) -> None:
+    def install(runner: Runner) -> Callbacks:
         """The plugin comes first, as one that returns a value hides the call from the rest."""
-        if not any(isinstance(each, _Plugin) for each in runner.plugin_manager.plugins):
-            runner.plugin_manager.plugins.insert(0, _Plugin("redis_sessions"))
+        plugins = runner.plugin_manager.plugins
+        theirs = [each for each in plugins if not isinstance(each, _Plugin)]
+        if not (plugins and isinstance(plugins[0], _Plugin)):
+            plugins[:] = [_Plugin("redis_sessions"), *theirs]
+        return Callbacks(theirs)
 
     @contextlib.contextmanager
     def observing(self, config: RunConfig | None) -> Iterator[None]:
@@ -79,6 +83,11 @@ class Observer:
                 self.finished_calls[call_id] = task.result()
             else:
                 self.unfinished_calls.add(call_id)
+
+    async def wait_for_calls_in_threads(self) -> None:
+        """No cancel stops them, so their results might as well be kept."""
+        if calls := {*self._calls.values()} & {*self._threads.values()}:
+            await asyncio.wait(calls)
 
     async def wait_for_threads(self) -> None:
         await asyncio.gather(*map(asyncio.wrap_future, [*self._threads]), return_exceptions=True)
@@ -127,8 +136,8 @@ def _observer_of(session: Session) -> Observer | None:
 
 def _note_thread(call: concurrent.futures.Future[Any]) -> None:
     if observer := _current.get():
-        observer._threads.add(call)
-        call.add_done_callback(observer._threads.discard)
+        observer._threads[call] = asyncio.current_task()
+        call.add_done_callback(observer._threads.pop)
 
 
 class _Plugin(BasePlugin):

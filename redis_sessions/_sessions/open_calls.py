@@ -107,6 +107,14 @@ def closing_events(unanswered: Unanswered, how: str) -> list[Event]:
     return [*map(_task_failure, unanswered.unfinished_tasks), *reversed(closing)]
 
 
+def closing_of_code(asking: Event) -> Event:
+    """For code that a model wrote, and that an executor was about to run."""
+    result = types.Part.from_code_execution_result(
+        outcome=types.Outcome.OUTCOME_FAILED, output=OUTCOME_UNKNOWN.format(how="interrupted")
+    )
+    return event_beside(asking, types.Content(role="model", parts=[result]))
+
+
 def response_event(asking: Event, responses: Iterable[types.FunctionResponse]) -> Event:
     parts = [types.Part(function_response=each) for each in responses]
     return event_beside(asking, types.Content(role="user", parts=parts))

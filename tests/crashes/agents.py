@@ -25,6 +25,8 @@ class World:
     prompts: list = field(default_factory=list)
     """The agent, its prompt as a sorted list of parts, and the calls there that lack a response."""
     inside_tool: Any = None
+    model_seconds: Any = None
+    """Gives how long a model takes, by its agent's name."""
 
     def copy(self):
         return World(*map(copy.copy, (self.effects, self.callbacks, self.prompts)))
@@ -133,6 +135,8 @@ class _Model(BaseLlm):
         node, contents = self.node, llm_request.contents
         parts = [part for content in contents for part in content.parts]
         self.world.prompts.append((node.name, sorted(map(_told, parts)), _unpaired(contents)))
+        if self.world.model_seconds:
+            await asyncio.sleep(self.world.model_seconds(node.name))
         own = [part for content in contents if content.role == "model" for part in content.parts]
         entries = sum(map(self._ends_an_entry, own))
         script = node.scripts[min(entries, len(node.scripts) - 1)]

@@ -6,8 +6,9 @@ A hand-over is the real thing.
 
 import asyncio
 import contextlib
+import functools
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from google.adk.runners import Runner
@@ -23,7 +24,7 @@ from crashes.checks import Outcome
 from redis_sessions import RedisSessionService, Runs
 from redis_sessions._redis import transport
 
-_MOST_ANSWERS, _SHARE_KILLED_AGAIN = 3, 0.15
+_MOST_ANSWERS, _OTHER_ORDERS, _SHARE_KILLED_AGAIN = 3, 20, 0.15
 _FIRST, _LAST = "please begin", "please go on"
 
 
@@ -66,7 +67,7 @@ class Search(transport.NetworkTransport):
 
     async def examine(self, seed, only=None):
         self._result = result = Result(seed, *trees.draw(seed))
-        self._random = random.Random(seed)
+        self._random, self._others = random.Random(seed), []
         try:
             stock = await self._on_adk_alone()
         except Exception:
@@ -76,7 +77,8 @@ class Search(transport.NetworkTransport):
             async with RedisSessionService(self._server.url) as self._service:
                 await self._begin()
                 self._expected = await self._converse(World(), kills := [])
-                if checks.prompts_differ(result.tree, self._expected, stock):
+                differs = functools.partial(checks.prompts_differ, result.tree, self._expected)
+                if differs(stock) and all(map(differs, await self._in_other_orders())):
                     result.faults.append("undisturbed, its prompts are not those of ADK alone")
                 for kill in kills:
                     if only in (None, kill.name):
@@ -87,8 +89,17 @@ class Search(transport.NetworkTransport):
         result.tally["trees"] += 1
         return result
 
-    async def _on_adk_alone(self):
-        service, world = InMemorySessionService(), World()
+    async def _in_other_orders(self):
+        """What ADK does with calls that wait depends on how parallel branches interleave."""
+        kinds = self._result.tree.kinds()
+        if not self._others and kinds & trees.WAITING_KINDS and kinds & {"parallel", "fork"}:
+            for _ in range(_OTHER_ORDERS):
+                seconds = defaultdict(lambda: self._random.choice([0, 0.002, 0.01, 0.03]))
+                self._others.append(await self._on_adk_alone(seconds.__getitem__))
+        return self._others
+
+    async def _on_adk_alone(self, model_seconds=None):
+        service, world = InMemorySessionService(), World(model_seconds=model_seconds)
         runner = Runner(app=self._app(world), session_service=service)
         session = await service.create_session(**SESSION)
         while message := _next_message(session):
@@ -107,7 +118,7 @@ class Search(transport.NetworkTransport):
             restoring.execute()
         later = [] if not is_second and self._random.random() < _SHARE_KILLED_AGAIN else None
         found = await self._converse(kill.world.copy(), later, adopts=True)
-        self._judge(kill.name, found)
+        await self._judge(kill.name, found)
         if later:
             again = self._random.choice(later[:4])
             again.name = f"{kill.name}, then {again.name}"
@@ -134,16 +145,17 @@ class Search(transport.NetworkTransport):
             with contextlib.suppress(asyncio.CancelledError):
                 await task
         found = await self._converse(world.copy(), adopts=True)
-        self._judge(f"hand-over in tool {number}", found)
+        await self._judge(f"hand-over in tool {number}", found)
 
-    def _judge(self, name, found):
+    async def _judge(self, name, found):
         result = self._result
         group = "basic" if result.tree.kinds() <= trees.BASIC_KINDS else "other"
         result.tally[f"stops in {group} trees: {found.status}"] += 1
         result.obstacles.update(filter(None, [found.error]))
-        result.faults += [
-            f"{name}: {each}" for each in checks.faults(result.tree, self._expected, found)
-        ]
+        faults = [*checks.faults(result.tree, self._expected, found)]
+        others = await self._in_other_orders() if faults else []
+        if all([*checks.faults(result.tree, each, found)] for each in others):
+            result.faults += [f"{name}: {each}" for each in faults]
         if result.faults and not result.first_faulty:
             result.first_faulty = found
 

@@ -2,11 +2,25 @@
 
 import asyncio
 import contextlib
+from typing import Any
 
 import pytest
-from google.adk.agents import BaseAgent, LoopAgent, ParallelAgent, SequentialAgent
+from google.adk.agents import (
+    BaseAgent,
+    LlmAgent,
+    LoopAgent,
+    ParallelAgent,
+    RunConfig,
+    SequentialAgent,
+)
+from google.adk.agents.run_config import StreamingMode
+from google.adk.code_executors import UnsafeLocalCodeExecutor
 from google.adk.events import Event
-from support.helpers import SESSION
+from google.adk.models import BaseLlm, LlmResponse
+from google.adk.plugins import BasePlugin
+from google.adk.sessions.base_session_service import GetSessionConfig
+from google.genai import types
+from support.helpers import SESSION, event
 from support.shopkeeper import ANSWER, finish, start, stop_at, story
 
 any_app = pytest.mark.parametrize("resumable", [None, True], ids=["undeclared", "resumable"])
@@ -21,7 +35,7 @@ async def stop_and_finish(step, shop, service, root, tools="", **replica):
     return await finish(run, shop, service, root=root(), **replica)
 
 
-async def stop_behind(said, wire, shop, service, root, **replica):
+async def stop_behind(said, wire, shop, service, root, run_config=None, **replica):
     """The replica stops as soon as the session's story ends with `said`."""
     has_stopped = asyncio.Event()
 
@@ -34,7 +48,7 @@ async def stop_behind(said, wire, shop, service, root, **replica):
     await service.create_session(**SESSION)
     wire.after("append", look)
     async with shop.replica(service, root(), **replica) as runs, asyncio.timeout(20):
-        run = await start(runs)
+        run = await start(runs, run_config=run_config)
         await has_stopped.wait()
     return await finish(run, shop, service, root=root(), **replica)
 
@@ -137,6 +151,84 @@ async def test_a_custom_agent_runs_again_only_if_it_may(service, shop, repeatabl
     options = {"repeatable_tools": repeatable}
     _, ended = await stop_and_finish("own code", shop, service, root, "refund", **options)
     assert (ended.status, shop.reached["own code"], shop.calls()) == (status, entries, ["refund"])
+
+
+class Scripted(BaseLlm):
+    """It gives each reply as a whole event."""
+
+    model: str = "scripted"
+    replies: Any
+
+    async def generate_content_async(self, llm_request, stream=False):
+        for reply in self.replies(llm_request.contents[-1].parts[-1]):
+            yield LlmResponse(content=types.ModelContent(reply))
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("is_thought", [False, True], ids=["streamed", "thought"])
+async def test_text_that_a_call_may_follow_is_not_taken_for_the_end(
+    wire, extremes, shop, is_thought
+):
+    def root():
+        call = types.Part.from_function_call(name="refund", args={})
+        model = Scripted(replies=lambda _: [types.Part(text="Let me", thought=is_thought), call])
+        return shop.agent().clone({"model": model})
+
+    config = None if is_thought else RunConfig(streaming_mode=StreamingMode.SSE)
+    _, ended = await stop_behind(["Let me"], wire, shop, extremes.service(), root, config)
+    assert (ended.status, shop.calls()) == ("interrupted", [])
+
+
+@pytest.mark.one_backend
+async def test_code_that_was_about_to_run_is_closed(wire, extremes, shop):
+    def replies(last):
+        return ["it is unknown" if "outcome is unknown" in str(last) else "```python\n1 / 0\n```"]
+
+    def root():
+        executor = UnsafeLocalCodeExecutor()
+        return LlmAgent(name="coder", model=Scripted(replies=replies), code_executor=executor)
+
+    told, ended = await stop_behind(["please ", None], wire, shop, extremes.service(), root)
+    assert (ended.status, told[-2:]) == ("succeeded", ["it is unknown", "end"])
+
+
+async def test_a_window_of_recent_events_still_has_the_whole_turn(service, shop):
+    config = RunConfig(get_session_config=GetSessionConfig(num_recent_events=1))
+    await service.append_events(await service.get_session(**SESSION), [event("a"), event("b")])
+    run = await stop_at("answer", shop, service, "refund", run_config=config)
+    await finish(run, shop, service)
+    first, again = ([each.parts for each in prompt] for prompt in shop.prompts[-2:])
+    assert len(first) == 4 and again == first
+
+
+class Credits(BasePlugin):
+    """It lets each agent, and the run, begin once."""
+
+    def __init__(self):
+        super().__init__("credits")
+        self.has_run, self.ended = False, []
+
+    async def before_run_callback(self, *, invocation_context):
+        had_run, self.has_run = self.has_run, True
+        return types.ModelContent("refused") if had_run else None
+
+    async def before_agent_callback(self, *, agent, callback_context):
+        if agent.name in callback_context.state:
+            return types.ModelContent("refused")
+        callback_context.state[agent.name] = "paid"
+
+    async def after_agent_callback(self, *, agent, callback_context):
+        self.ended.append(agent.name)
+
+
+@pytest.mark.parametrize("step", ["refund", "answer"])
+async def test_a_plugin_decides_once_and_sees_each_end_once(service, shop, step):
+    plugins = [Credits()]
+    told, ended = await stop_and_finish(
+        step, shop, service, shop.pipeline, "refund", plugins=plugins
+    )
+    assert (ended.status, told[-2:]) == ("succeeded", ["all done", "end"])
+    assert plugins[0].ended == ["greeter", "clerk", "pipeline"]
 
 
 def log_in(tool_context):

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 from google.adk.agents import RunConfig, run_config
+from google.adk.plugins import BasePlugin
 from google.genai import types
 from support.helpers import SESSION, USER, eventually, write
 from support.shopkeeper import IDS, end_of, finish, frames_of, start, stop_at, story
@@ -121,6 +122,20 @@ async def test_text_that_was_seen_before_a_stop_is_stored(service, shop, has_mov
     ]
 
 
+async def test_stopped_text_is_stored_as_the_plugins_want_it(service, shop):
+    class Redacting(BasePlugin):
+        async def on_event_callback(self, *, invocation_context, event):
+            if not event.partial:
+                return event.model_copy(update={"content": types.ModelContent("[redacted]")})
+
+    shop.hold("answer")
+    async with shop.replica(service, plugins=[Redacting("redacting")]) as runs:
+        run = await start(runs)
+        await shop.reaching("answer")
+        await runs.cancel(**IDS, run_id=run.id)
+    assert stops_in(await service.get_session(**SESSION)) == [(["[redacted]"], "cancelled")]
+
+
 @pytest.mark.one_backend
 async def test_an_answer_that_is_stored_as_the_stop_comes_is_stored_once(wire, extremes, shop):
     service, gate, is_stored = extremes.service(), shop.hold("answer"), asyncio.Event()
@@ -211,13 +226,12 @@ async def test_a_tool_in_the_thread_pool_holds_the_turn(service, shop, returns):
             await eventually(lambda: order)
             second = await start(runs, "search", on_busy="interrupt")
             if returns:
-                await anext(
-                    f async for f in runs.follow(**IDS, run_id=first.id) if f.event.interrupted
-                )
                 with pytest.raises(TimeoutError):
                     await asyncio.wait_for(shop.reaching("search"), 0.5)
                 may_return.set()
             ended = [(await end_of(runs, run)).status for run in (first, second)]
             assert (ended, "returned" in order) == (["cancelled", "succeeded"], returns)
+            told = story(await frames_of(runs, first))
+            assert told == ["call block", "result block" if returns else "closed block", "end"]
     finally:
         may_return.set()

@@ -78,17 +78,18 @@ class Shop:
         model = _Model(shop=self, transfers_to=target.name)
         return LlmAgent(name="front_desk", model=model, sub_agents=[target])
 
-    def runner(self, service, root=None, resumable=None, **options):
+    def runner(self, service, root=None, resumable=None, plugins=(), **options):
         """By default the app does not say whether it is resumable."""
         resumability = None if resumable is None else ResumabilityConfig(is_resumable=resumable)
-        app = App(name="cafe", root_agent=root or self.agent(), resumability_config=resumability)
+        root = root or self.agent()
+        app = App(name="cafe", root_agent=root, resumability_config=resumability, plugins=plugins)
         return Runner(app=app, session_service=service, **options)
 
     @contextlib.asynccontextmanager
-    async def replica(self, service, root=None, resumable=None, **options):
+    async def replica(self, service, root=None, resumable=None, plugins=(), **options):
         """Leaving the block stops it at once."""
         options.setdefault("shutdown_grace", 0)
-        async with Runs(self.runner(service, root, resumable), **options) as runs:
+        async with Runs(self.runner(service, root, resumable, plugins), **options) as runs:
             yield runs
 
 
@@ -121,7 +122,7 @@ class _Model(BaseLlm):
             yield LlmResponse(content=types.ModelContent("all "), partial=True)
             await self.shop.step("answer")
             yield LlmResponse(content=types.ModelContent("done"), partial=True)
-            yield LlmResponse(content=types.ModelContent("all done"))
+            yield LlmResponse(content=types.ModelContent("all done"), finish_reason="STOP")
 
 
 def _calls(**calls):

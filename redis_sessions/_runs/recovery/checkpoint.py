@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from ... import _adk
 from ..._sessions.open_calls import is_on
 from . import steps
+from .callbacks import Callbacks
 
 _COMPOSITES = SequentialAgent, LoopAgent, ParallelAgent
 
@@ -53,13 +54,16 @@ class Position:
     def __init__(
         self,
         root: object,
+        callbacks: Callbacks,
         checkpoint: Checkpoint | None = None,
         reentered: Sequence[Activation] = (),
     ) -> None:
         """A resumed run enters each of the `reentered` again, on its way to where it was."""
         self.checkpoint = checkpoint or Checkpoint()
+        self._callbacks = callbacks
         self._root = root if isinstance(root, BaseAgent) else None
         self._reentered = [(each.name, each.branch) for each in reentered]
+        self._ending_again = {(e.name, e.branch) for e in reentered if e.stage == "after"}
 
     def enter(
         self, agent: BaseAgent, branch: str | None, events: Sequence[Event], count: int, loops: int
@@ -73,7 +77,7 @@ class Position:
         top = self.checkpoint.top
         if top is None:
             self.checkpoint.top = new
-            return _adk.stock_class_of(agent) is not LlmAgent or _has_callbacks_before(agent)
+            return _adk.stock_class_of(agent) is not LlmAgent or self._callbacks.before(agent)
         source = self._source_of_transfer(agent, branch, events)
         # Under an LlmAgent root, ADK drops the agent that transfers, and it enters a caller anew
         # after each task. Further down, the target runs inside its source.
@@ -91,14 +95,17 @@ class Position:
         if not own or own.stage != "before":
             return False
         own.stage = "working"
-        return _has_callbacks_before(self._agent(name))
+        return self._callbacks.before(self._agent(name))
 
     def end_work(self, agent: BaseAgent, branch: str | None, count: int) -> bool:
+        if (agent.name, branch) in self._ending_again:  # and not an outer entry into that agent
+            self._ending_again.remove((agent.name, branch))
+            return False
         if not (own := self._unfinished(agent.name, branch)):
             return False
         own.stage, own.worked_until, own.children = "after", count, []
         is_custom = not _adk.stock_class_of(self._agent(agent.name))
-        return is_custom or bool(agent.canonical_after_agent_callbacks)
+        return is_custom or self._callbacks.after(agent)
 
     def _enter_step(self, agent: BaseAgent, new: Activation) -> bool:
         parent = self._agent(agent.parent_agent.name) if agent.parent_agent else None
@@ -147,7 +154,3 @@ def is_delegated(agent: BaseAgent) -> bool:
     return parent is not None and (
         (has_mode and isinstance(parent, LlmAgent)) or is_delegated(parent)
     )
-
-
-def _has_callbacks_before(agent: BaseAgent | None) -> bool:
-    return bool(agent and agent.canonical_before_agent_callbacks)

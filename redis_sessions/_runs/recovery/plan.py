@@ -13,10 +13,9 @@ from ... import _adk
 from ..._sessions import open_calls
 from ..._sessions.open_calls import Call, Unanswered
 from . import steps
+from .callbacks import AgentOnBranch, Callbacks
 from .checkpoint import Activation, Checkpoint
 from .trail import Trail
-
-AgentOnBranch = tuple[str, str | None]
 
 
 class CannotGoOnError(Exception):
@@ -40,12 +39,15 @@ class Plan:
     checkpoint: Checkpoint
     unanswered: Unanswered
     repeatable: Sequence[str]
+    callbacks: Callbacks
 
     first: BaseAgent | None = None
     """The agent to begin with. None for the one that the run began with."""
     closing: list[Event] = field(default_factory=list)
     """To store before the run goes on."""
     reentered: list[Activation] = field(default_factory=list)
+    past_callbacks: list[AgentOnBranch] = field(default_factory=list)
+    """Those of the `reentered` whose callbacks before their work have run."""
     agent_states: dict[str, dict[str, Any] | None] = field(default_factory=dict)
     """In the form of ADK's own checkpoints. None forgets that of an earlier run."""
     replies: dict[AgentOnBranch, types.Content] = field(default_factory=dict)
@@ -77,6 +79,11 @@ class Plan:
         """Decides on the agent's open calls. Gives the event that ends its work, if it has one."""
         calls = [each for each in self.undecided() if each.is_made_by(agent.name, branch)]
         last = steps.last_step(reversed(own))
+        if last and agent.code_executor and steps.ends_with_code(last):
+            self.closing.append(open_calls.closing_of_code(last))
+            return None
+        if last and steps.may_be_cut_short(last, is_streamed=self.trail.is_streamed):
+            raise CannotGoOnError(f"the model of {agent.name} may not have finished its reply")
         # With any of these, ADK would not come back for a call.
         is_over = last is not None and steps.ends_the_work(last)
         is_over |= any(each.event.long_running_tool_ids for each in calls)
@@ -106,7 +113,7 @@ class Plan:
         if any(each.author != agent.name or each.actions.transfer_to_agent for each in own):
             raise CannotGoOnError(f"the agents under {agent.name} would start again")
         in_this_run = [each for each in own if each in self.trail.own]
-        if agent.before_agent_callback and in_this_run and not in_this_run[0].content:
+        if self.callbacks.before(agent) and in_this_run and not in_this_run[0].content:
             raise CannotGoOnError(f"the before_agent_callback of {agent.name} would run again")
         branch, closed_before = own[0].branch, len(self.closing)
         last = self.settle(agent, branch, in_this_run)
@@ -122,7 +129,7 @@ class Plan:
         """For a sub-agent or a node whose work is over: whether its callbacks are too."""
         said = [n for n, each in enumerate(events) if each.content]
         has_run = steps.has_callback_event(agent.name, events[max(said, default=0) + 1 :])
-        return has_run or not agent.after_agent_callback
+        return has_run or not self.callbacks.after(agent)
 
     def undecided(self) -> list[Call]:
         return [each for each in self.unanswered.open if each.id not in self.decided]
@@ -140,6 +147,8 @@ class Plan:
         if each.event not in self.trail.own:
             raise CannotGoOnError(f"{sub_agent.name} would not find the answer that it waited for")
         inside = [event for event in self.trail.own if each.has_led_to(event)]
+        if any(event.long_running_tool_ids for event in inside):
+            raise CannotGoOnError(f"{sub_agent.name} would not wait for its job's result")
         outputs = [e for e in inside if e.author == sub_agent.name and e.node_info.output_for]
         if outputs and self.has_ended(sub_agent, inside):
             output = outputs[-1].output

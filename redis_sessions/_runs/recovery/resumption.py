@@ -17,6 +17,7 @@ from google.genai import types
 from ... import _adk
 from ..._sessions.open_calls import is_on
 from . import steps
+from .callbacks import Callbacks, ResumedPlugins
 from .checkpoint import Checkpoint
 from .graphs import plan_graph
 from .plan import CannotGoOnError, Plan
@@ -26,9 +27,12 @@ from .trees import is_under, plan_tree
 _ALREADY_STORED = "redis_sessions:already_stored"
 
 
-def make_plan(root: Any, trail: Trail, checkpoint: Checkpoint, repeatable: Sequence[str]) -> Plan:
+def make_plan(
+    root: Any, callbacks: Callbacks, trail: Trail, checkpoint: Checkpoint, repeatable: Sequence[str]
+) -> Plan:
     """Raises CannotGoOnError. It stores nothing."""
-    plan = Plan(trail, checkpoint, trail.unanswered(returned_calls(trail, checkpoint)), repeatable)
+    unanswered = trail.unanswered(returned_calls(trail, checkpoint))
+    plan = Plan(trail, checkpoint, unanswered, repeatable, callbacks)
     if isinstance(root, BaseAgent):
         plan_tree(plan, root)
     else:
@@ -58,8 +62,12 @@ class Resumption(BasePlugin):
     def __init__(self, original: Runner, plan: Plan, message: types.Content | None) -> None:
         super().__init__("redis_sessions_resumption")
         self._original, self._plan = original, plan
-        self._sessions = _SessionsAsAtTheStart(original.session_service, plan.trail)
-        self.runner = _adk.resuming_runner(original, self._sessions, self, plan.first, message)
+        self._sessions = _SessionsAsAtTheStart(original.session_service, plan)
+        observer, *theirs = original.plugin_manager.plugins
+        has_begun = bool(plan.checkpoint.top) or any(e.author != "user" for e in plan.trail.own)
+        plugins = ResumedPlugins([observer, self], theirs, plan.past_callbacks, has_begun=has_begun)
+        self.runner = _adk.resuming_runner(original, self._sessions, plugins, plan.first, message)
+        self._answered = {r.id for e in plan.trail.own for r in e.get_function_responses()}
 
     def check_it_went_to_plan(self) -> None:
         for name, _ in self._plan.replies:
@@ -124,7 +132,10 @@ class Resumption(BasePlugin):
     async def on_event_callback(
         self, *, invocation_context: InvocationContext, event: Event
     ) -> Event | None:
-        if _is_repeated_output(event):
+        results = [
+            (each.name, each.id in self._answered) for each in event.get_function_responses()
+        ]
+        if _is_repeated_output(event) or results == [(_adk.OUTPUT_CALL, True)]:
             event.custom_metadata = {_ALREADY_STORED: True}
         if is_already_stored(event):
             return event  # which keeps it from the other plugins
@@ -141,7 +152,9 @@ class Resumption(BasePlugin):
     def _gather_output(self, event: Event) -> None:
         delta = event.actions.state_delta
         for (name, branch), output in [*self._plan.outputs.items()]:
-            if name == event.author and is_on(event, branch) and not event.partial:
+            if event.author == "user" and output.ends_at_transfer:  # or at a task's result
+                del self._plan.outputs[name, branch]
+            elif name == event.author and is_on(event, branch) and not event.partial:
                 if (text := steps.text_of(event)) and isinstance(delta.get(output.key), str):
                     delta[output.key] = output.text = output.text + text
                 ends = output.ends_at_transfer and event.actions.transfer_to_agent
@@ -152,14 +165,18 @@ class Resumption(BasePlugin):
 class _SessionsAsAtTheStart(BaseSessionService):
     """For the Runner alone. It gives the session without what the run's agents have stored."""
 
-    def __init__(self, service: BaseSessionService, trail: Trail) -> None:
-        self._service = service
+    def __init__(self, service: BaseSessionService, plan: Plan) -> None:
+        self._service, trail = service, plan.trail
+        self._added = len(trail.new) + len(plan.closing)
         self._message = next((e.id for e in trail.own[:1] if e.author == "user"), None)
         self._last_before = trail.events[trail.start - 1].id if trail.start else None
         self.session: Session | None = None
         self.held_back: list[Event] = []
 
     async def get_session(self, **arguments: Any) -> Session | None:
+        if (config := arguments.get("config")) and config.num_recent_events is not None:
+            wider = {"num_recent_events": config.num_recent_events + self._added}
+            arguments["config"] = config.model_copy(update=wider)
         self.session = session = await self._service.get_session(**arguments)
         if session:
             ids = [each.id for each in session.events]

@@ -22,6 +22,20 @@ def ends_the_work(event: Event) -> bool:
     return bool(event.actions.transfer_to_agent) or event.is_final_response()
 
 
+def ends_with_code(event: Event) -> bool:
+    """ADK takes it for a final response, though it goes on to run the code."""
+    return bool(event.content and event.content.parts and event.content.parts[-1].executable_code)
+
+
+def may_be_cut_short(event: Event, *, is_streamed: bool) -> bool:
+    """For one that looks final. A stream may give text and calls as separate whole events."""
+    if not (event.content and event.content.parts):
+        return bool(event.error_code)  # ADK stores this one before it raises the model's error
+    if not event.is_final_response() or not all(part.text for part in event.content.parts):
+        return False
+    return not event.finish_reason and (is_streamed or not text_of(event))
+
+
 def has_callback_event(author: str, events: Sequence[Event]) -> bool:
     """Among events that came outside the agent's work. ADK's checkpoints are the only others."""
     return any(

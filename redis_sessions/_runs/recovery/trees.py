@@ -22,6 +22,8 @@ from .stand_ins import Ending, Placeholder, past_its_callbacks
 
 def plan_tree(plan: Plan, root: BaseAgent) -> None:
     names = Counter(_names(root))
+    if isinstance(root, LlmAgent) and _task_names(root):  # as ADK has it, when it begins there
+        root = root.clone({"rerun_on_resume": True, "mode": root.mode or "chat"})
     if top := plan.checkpoint.top or _only_agent(plan, root):
         plan.checkpoint.top = top
         for name in (each.name for each in top.walk() if names[each.name] != 1):
@@ -70,11 +72,11 @@ class _Entry:
         if activation.stage == "after":
             later = [e for e in self._plan.trail.since(activation.worked_until) if e in self._own]
             has_run = steps.has_callback_event(agent.name, later)
-            return None if has_run or not agent.after_agent_callback else self._ending()
+            return None if has_run or not self._plan.callbacks.after(agent) else self._ending()
         kind = _adk.stock_class_of(agent)
         if kind is None:
             return self._rest_of_custom()
-        if activation.stage == "before" and agent.before_agent_callback:
+        if activation.stage == "before" and self._plan.callbacks.before(agent):
             if any(map(steps.text_of, self._own)):  # the callback has answered in its place
                 return None
             if not self._own:
@@ -206,9 +208,11 @@ class _Entry:
         return names.index(self._activation.children[0].name)
 
     def _copy(self, **changes: object) -> BaseAgent:
+        self._plan.past_callbacks.append((self._agent.name, self._activation.branch))
         return self._reenter(past_its_callbacks(self._agent, **changes))
 
     def _ending(self, last: BaseAgent | None = None) -> BaseAgent:
+        self._plan.past_callbacks.append((self._agent.name, self._activation.branch))
         return self._reenter(Ending.of(self._agent, last, is_paused=self._is_paused))
 
     def _reenter(self, agent: BaseAgent) -> BaseAgent:

@@ -27,7 +27,7 @@ class Script(BaseLlm):
         for word in self.answer.partition(" "):
             yield LlmResponse(content=types.ModelContent(word), partial=True)
             await _work(0.04)
-        yield LlmResponse(content=types.ModelContent(self.answer))
+        yield LlmResponse(content=types.ModelContent(self.answer), finish_reason="STOP")
 
 
 async def pay(tool_context):
