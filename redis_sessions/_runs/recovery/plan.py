@@ -61,12 +61,14 @@ class Plan:
     """The ids of the open calls that are closed, or will be made again."""
     can_wait: bool = True
     """False if ADK would not find the way back to a call, once its answer comes."""
-    paused_agent: str | None = None
+    paused: set[str] = field(default_factory=set)
+    """The agents that had begun a job. A resumable app must not record their end."""
+    must_not_transfer: str | None = None
     """ADK would have put off its transfer until its job's result comes. Now it would not."""
 
     def check(self, event: Event) -> None:
         """For each that the run is about to store."""
-        if event.actions.transfer_to_agent and event.author == self.paused_agent:
+        if event.actions.transfer_to_agent and event.author == self.must_not_transfer:
             raise CannotGoOnError(f"{event.author} would transfer before its job's result comes")
         if event.long_running_tool_ids and not self.can_wait:
             raise CannotGoOnError(f"an answer to {event.author} might go to another agent")

@@ -52,7 +52,7 @@ def returned_calls(trail: Trail, checkpoint: Checkpoint) -> set[str]:
 
 
 def is_already_stored(event: Event) -> bool:
-    """For a reply that is given to ADK a second time."""
+    """For a reply that is given to ADK a second time, or another event that is not to be stored."""
     return _ALREADY_STORED in (event.custom_metadata or ())
 
 
@@ -132,10 +132,7 @@ class Resumption(BasePlugin):
     async def on_event_callback(
         self, *, invocation_context: InvocationContext, event: Event
     ) -> Event | None:
-        results = [
-            (each.name, each.id in self._answered) for each in event.get_function_responses()
-        ]
-        if _is_repeated_output(event) or results == [(_adk.OUTPUT_CALL, True)]:
+        if self._is_surplus(event):
             event.custom_metadata = {_ALREADY_STORED: True}
         if is_already_stored(event):
             return event  # which keeps it from the other plugins
@@ -148,6 +145,12 @@ class Resumption(BasePlugin):
         self, *, agent: BaseAgent, callback_context: CallbackContext
     ) -> None:
         self._plan.outputs.pop((agent.name, callback_context.branch), None)
+
+    def _is_surplus(self, event: Event) -> bool:
+        """An undisturbed run would not store it."""
+        results = [(r.name, r.id in self._answered) for r in event.get_function_responses()]
+        is_early_end = bool(event.actions.end_of_agent) and event.author in self._plan.paused
+        return is_early_end or _is_repeated_output(event) or results == [(_adk.OUTPUT_CALL, True)]
 
     def _gather_output(self, event: Event) -> None:
         delta = event.actions.state_delta

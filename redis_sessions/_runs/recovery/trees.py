@@ -125,7 +125,8 @@ class _Entry:
             plan.agent_states[agent.name] = None
         puts_off_transfer = self._is_dropped_by_adk and self._is_paused
         if not (end := plan.settle(agent, branch, self._own)):
-            plan.paused_agent = agent.name if puts_off_transfer else plan.paused_agent
+            plan.paused.update([agent.name] * self._is_paused)
+            plan.must_not_transfer = agent.name if puts_off_transfer else None
             return self._copy()
         if not (name := end.actions.transfer_to_agent):
             return self._ending()
