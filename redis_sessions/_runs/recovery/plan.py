@@ -84,7 +84,8 @@ class Plan:
         if last and agent.code_executor and steps.ends_with_code(last):
             self.closing.append(open_calls.closing_of_code(last))
             return None
-        if last and steps.may_be_cut_short(last, is_streamed=self.trail.is_streamed):
+        is_streamed = self.trail.is_streamed and not agent.output_schema  # whose text is its end
+        if last and steps.may_be_cut_short(last, is_streamed=is_streamed):
             raise CannotGoOnError(f"the model of {agent.name} may not have finished its reply")
         # With any of these, ADK would not come back for a call.
         is_over = last is not None and steps.ends_the_work(last)
