@@ -34,6 +34,7 @@ processes.set_forkserver_preload(["redis_sessions", "tests.support.preloaded"])
 
 # The longest files start first, so that no worker is left with one at the end.
 LONGEST = (
+    *("test_crashes", "test_runs_under_faults"),
     *("test_chaos", "test_durability", "test_failover", "test_packaging", "test_simulation"),
     *("test_chat_page", "test_slow_networks", "test_runs", "test_chat_routes", "test_partitions"),
 )
