@@ -21,9 +21,12 @@ from .stand_ins import Ending, Placeholder, past_its_callbacks
 
 
 def plan_tree(plan: Plan, root: BaseAgent) -> None:
-    names = Counter(_names(root))
-    if isinstance(root, LlmAgent) and _task_names(root):  # as ADK has it, when it begins there
-        root = root.clone({"rerun_on_resume": True, "mode": root.mode or "chat"})
+    names = Counter(each.name for each in _agents(root))
+    if isinstance(root, LlmAgent) and any(map(_task_names, _agents(root))):
+        # As ADK sets them on its way down. A transfer back up needs them, to call a task.
+        root = root.clone({"mode": root.mode or "chat"})
+        for caller in filter(_task_names, _agents(root)):
+            caller.rerun_on_resume = True
     if top := plan.checkpoint.top or _only_agent(plan, root):
         plan.checkpoint.top = top
         for name in (each.name for each in top.walk() if names[each.name] != 1):
@@ -256,8 +259,8 @@ def _task_names(agent: BaseAgent) -> set[str | None]:
     return {each.name for each in agent.sub_agents if getattr(each, "mode", None) == "task"}
 
 
-def _names(agent: BaseAgent) -> list[str]:
-    return [agent.name, *(name for each in agent.sub_agents for name in _names(each))]
+def _agents(root: BaseAgent) -> list[BaseAgent]:
+    return [root, *(agent for each in root.sub_agents for agent in _agents(each))]
 
 
 def is_under(event: Event, branch: str | None) -> bool:
