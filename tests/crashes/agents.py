@@ -140,7 +140,8 @@ class _Model(BaseLlm):
         own = [part for content in contents if content.role == "model" for part in content.parts]
         entries = sum(map(self._ends_an_entry, own))
         script = node.scripts[min(entries, len(node.scripts) - 1)]
-        last = contents[-1].parts if contents else []
+        # Where another branch's events fall among its own must not change its script.
+        last = next((each.parts for each in reversed(contents) if _told(each.parts[0])), [])
         answered = {part.function_response.name for part in last if part.function_response}
         done = [n for n, step in enumerate(script.steps, 1) if answered & {c.name for c in step}]
         steps, reply = script.steps[max(done, default=0) :], []

@@ -51,7 +51,8 @@ def faults(tree, expected, found):
     if steering := {*unknown.values()} - kinds.keys():
         yield f"closed a call that was safe to make: {steering}"
     elif waits := [name for name in unknown.values() if _may_wait(kinds[name])]:
-        yield from _unanswered(found, waits)  # the agent no longer waits, so the rest differs
+        # The agent no longer waits, so the rest differs.
+        yield from _untold(found, waits, expected)
     else:
         yield from _other_work(tree, kinds, expected, found)
 
@@ -60,9 +61,12 @@ def _may_wait(call):
     return call.kind in WAITING_KINDS or bool(call.agent and call.agent.kinds() & WAITING_KINDS)
 
 
-def _unanswered(found, names):
+def _untold(found, names, expected):
+    """ADK itself goes on without a call to a sub-agent whose job's result it cannot bring back."""
     told = {part for _, parts, _ in found.world.prompts for part in parts}
-    if not any(f"result {name}" in told for name in names):
+    calls = {call.name for e in expected.session.events for call in e.get_function_calls()}
+    given_up = calls - {r.name for e in expected.session.events for r in e.get_function_responses()}
+    if not any(f"result {name}" in told or (name in given_up and name[0] == "a") for name in names):
         yield f"no model was told of {names}"
 
 
