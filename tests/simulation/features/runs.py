@@ -66,6 +66,7 @@ class Script:
     step: object
     status: str | None = None
     """Of its last reply."""
+    reply: str = ""
     was_held_up: bool = False
     """For a quarter of a lease, which its script takes for an outage that nobody could renew in."""
 
@@ -265,7 +266,11 @@ class Runs(Feature):
         def step(model, now, status):
             if model.find(now, keeper=keeper):
                 return "ok"
-            if not (run := model.orphan(0 if self._steps[call].was_held_up else now)):
+            run, script = model.orphan(now), self._steps[call]
+            if script.was_held_up:  # a lapsed ticket counts, unless it has left the queue
+                lapsed = (each for each in model.unfinished() if each.kept_until <= now)
+                run = next((e for e in lapsed if not e.keeper or f'"{e.id}"' in script.reply), None)
+            if not run:
                 return "none"
             if run.frames or run.can_start_elsewhere:
                 run.keeper, run.kept_until = keeper, now + self._lease_ms
@@ -325,7 +330,7 @@ class Runs(Feature):
             return
         call, reply = request.call, replies[0]
         if isinstance(reply, list) and (status := reply[0].decode()) != "no_layout":
-            script.status = status
+            script.status, script.reply = status, repr(reply)
             if script.name == "adopt_run":
                 began = int(request.commands[0][-2]) - call.timeout * 1000
                 script.was_held_up = self._now - began > self._lease_ms / 4
