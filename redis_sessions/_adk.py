@@ -170,7 +170,16 @@ def resuming_runner(
             first.mode = first.mode or "chat"  # 2.8 sets the root's only as it first runs it
         run_node = resuming._run_node_async
         vars(resuming)["_run_node_async"] = lambda **given: run_node(**given | {"node": first})
+    elif message and not routes_by_the_message():
+        vars(resuming)["_find_agent_to_run"] = lambda session, root: runner._find_agent_to_run(
+            session.model_copy(update={"events": session.events[:-1]}), root
+        )
     return resuming
+
+
+def routes_by_the_message() -> bool:
+    """Under an LlmAgent root, 2.8 picks the agent before it has seen the new message."""
+    return hasattr(inspect.getmodule(Runner), "_session_for_routing")
 
 
 def watch_tool_threads(

@@ -102,6 +102,7 @@ def test_what_only_later_releases_have_is_still_there(app):
     filters = "public_event", "public_session", "_redact_credential_secrets"
     found = {name: hasattr(api_server, name) for name in filters} | {
         "get_tool_thread_pool": _adk._tool_pools(),
+        "_session_for_routing": _adk.routes_by_the_message(),
         "RewindSessionRequest": _adk.can_rewind(),
         "ApiServer.max_llm_calls": hasattr(_adk.api_server_of(app), "max_llm_calls"),
         "abort_signal": _adk.abort_argument(InMemoryRunner(BaseAgent(name="a")), asyncio.Event()),

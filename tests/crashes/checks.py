@@ -24,6 +24,14 @@ class Outcome:
     def prompts(self):
         return Counter((name, *filter(None, parts)) for name, parts, _ in self.world.prompts)
 
+    def unanswered(self):
+        """The names of the calls that have no response."""
+        events = self.session.events
+        answered = {each.id for event in events for each in event.get_function_responses()}
+        return {
+            c.name for event in events for c in event.get_function_calls() if c.id not in answered
+        }
+
     def unknown(self):
         """The name of each call that was closed, by its id."""
         responses = [r for event in self.session.events for r in event.get_function_responses()]
@@ -42,7 +50,8 @@ def faults(tree, expected, found):
     ]
     steps = [step for node in tree.walk() for script in node.scripts for step in script.steps]
     jobs = {call.name for step in steps if step[0].kind == "job" for call in step}
-    if names := unpaired[0] - unpaired[1] - (jobs - {*unknown.values()}):
+    closed = {*unknown.values()} - found.unanswered()
+    if names := unpaired[0] - unpaired[1] - (jobs - closed):
         yield f"a prompt has calls with no response: {names}"
     if found.status != "succeeded":
         if found.status != "interrupted" or tree.kinds() <= BASIC_KINDS:
@@ -52,7 +61,7 @@ def faults(tree, expected, found):
         yield f"closed a call that was safe to make: {steering}"
     elif waits := [name for name in unknown.values() if _may_wait(kinds[name])]:
         # The agent no longer waits, so the rest differs.
-        yield from _untold(found, waits, expected)
+        yield from _untold(tree, waits, expected, found)
     else:
         yield from _other_work(tree, kinds, expected, found)
 
@@ -61,12 +70,12 @@ def _may_wait(call):
     return call.kind in WAITING_KINDS or bool(call.agent and call.agent.kinds() & WAITING_KINDS)
 
 
-def _untold(found, names, expected):
-    """ADK itself goes on without a call to a sub-agent whose job's result it cannot bring back."""
+def _untold(tree, names, expected, found):
     told = {part for _, parts, _ in found.world.prompts for part in parts}
-    calls = {call.name for e in expected.session.events for call in e.get_function_calls()}
-    given_up = calls - {r.name for e in expected.session.events for r in e.get_function_responses()}
-    if not any(f"result {name}" in told or (name in given_up and name[0] == "a") for name in names):
+    # ADK itself may give up a call to a sub-agent, or hide one from an agent with no history.
+    hidden = expected.unanswered() & {node.name for node in tree.walk()}
+    hidden |= {call.name for node in tree.walk() if not node.sees_history for call in node.calls()}
+    if not any(f"result {name}" in told or name in hidden for name in names):
         yield f"no model was told of {names}"
 
 

@@ -9,7 +9,7 @@ from redis_sessions._runs.recovery.trees import _Entry
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 # Between them these have every kind of agent and call. Most have found a fault before.
-SEEDS = 1, 2, 3, 8, 12, 24, 42, 44, 46, 47, 66, 78, 145, 394
+SEEDS = 1, 2, 3, 4, 8, 24, 42, 44, 47, 66, 68, 78, 145, 394
 
 
 @pytest.mark.parametrize("seed", SEEDS)
