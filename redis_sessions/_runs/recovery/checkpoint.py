@@ -147,10 +147,10 @@ class Position:
         return self._root.find_agent(name) if self._root else None
 
 
-def is_delegated(agent: BaseAgent) -> bool:
-    """Whether it runs for a call: it, or an agent above it, is a `single_turn` or `task` one."""
+def is_delegated(agent: BaseAgent, modes: Sequence[str] = ("single_turn", "task")) -> bool:
+    """Whether it runs for a call: it, or an agent above it, has one of these modes."""
     parent = agent.parent_agent
-    has_mode = getattr(agent, "mode", None) in ("single_turn", "task")
+    has_mode = getattr(agent, "mode", None) in modes
     return parent is not None and (
-        (has_mode and isinstance(parent, LlmAgent)) or is_delegated(parent)
+        (has_mode and isinstance(parent, LlmAgent)) or is_delegated(parent, modes)
     )

@@ -46,8 +46,8 @@ def _only_agent(plan: Plan, root: BaseAgent) -> Activation | None:
     approved = [each.event for each in plan.unanswered.open if not _task_of(root, each)]
     for event in (each for each in [*plan.trail.own, *approved] if each.author != "user"):
         agent = root.find_agent(event.author)
-        if not (agent and is_delegated(agent)):
-            if _adk.stock_class_of(agent) is not LlmAgent:
+        if not (agent and is_delegated(agent, ["task"])):
+            if not agent or is_delegated(agent) or _adk.stock_class_of(agent) is not LlmAgent:
                 raise CannotGoOnError(f"it has no record of how far {event.author} had got")
             count = plan.trail.start
             return Activation(
