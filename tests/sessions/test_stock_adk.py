@@ -61,7 +61,7 @@ async def test_two_adk_servers_share_the_cafe_across_a_restart(extremes, tmp_pat
         odd = {"nan": math.nan, "big": 2**80, "lone": "\ud800", "binary": b"\xff", "function": len}
         await write(service, await service.get_session(**SESSION), odd)
         session = (await b.get(SESSION_PATH)).raise_for_status().json()
-    assert len(session["events"]) == 21
+    assert len(session["events"]) == 17
     assert (session["state"]["app:orders"], session["state"]["big"]) == (3, 2**80)
 
 

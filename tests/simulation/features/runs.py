@@ -98,7 +98,7 @@ class Runs(Feature):
         key, is_tied = choice([None, "k1", "k2"]), choice([False, False, True])
         on_busy = choice(["enqueue", "enqueue", "reject", "interrupt"])
         body = choice(["tea", "tea", "coffee"]) if key else self.world.unique()
-        is_answer = not key and self.random.random() < 0.3
+        is_answer = not key and call.number % 3 == 0
 
         def step(model, now, status):
             if call.landings:  # and if its session is gone, it does not start in the next one
