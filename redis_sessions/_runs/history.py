@@ -53,12 +53,10 @@ class History:
 
     async def close_earlier_calls(self) -> None:
         """Those that an earlier run could not close."""
-        since = self._claim.earlier_open_since
+        since, until = self._claim.earlier_open_since or 0, self._claim.events_before
 
         async def closing(session: Session) -> list[Event]:
-            theirs = {e.invocation_id for e in session.events[since : self._claim.events_before]}
-            unanswered = open_calls.find(session.events, since or 0, theirs)
-            return open_calls.closing_events(unanswered, "interrupted")
+            return open_calls.closing_of_earlier_runs(session.events, since, until)
 
         if self._has_earlier_calls:
             await self._append(closing)

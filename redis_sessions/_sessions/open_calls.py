@@ -107,6 +107,14 @@ def closing_events(unanswered: Unanswered, how: str) -> list[Event]:
     return [*map(_task_failure, unanswered.unfinished_tasks), *reversed(closing)]
 
 
+def closing_of_earlier_runs(
+    events: Sequence[Event], since: int, until: int | None = None
+) -> list[Event]:
+    """For the calls that the runs which wrote `events[since:until]` could not close."""
+    invocations = {each.invocation_id for each in events[since:until]}
+    return closing_events(find(events, since, invocations), "interrupted")
+
+
 def closing_of_code(asking: Event) -> Event:
     """For code that a model wrote, and that an executor was about to run."""
     result = types.Part.from_code_execution_result(

@@ -248,9 +248,7 @@ class RedisSessionService(BaseSessionService):
         """Those that a run left open, behind so many events."""
         with contextlib.suppress(DamagedSessionError):  # the turn may be for deleting it
             session = await self._reader.session(owner, recent=None, since=None)
-            events = session.events if session else []
-            unanswered = open_calls.find(events, since, {e.invocation_id for e in events[since:]})
-            if session and (closing := open_calls.closing_events(unanswered, "interrupted")):
+            if session and (closing := open_calls.closing_of_earlier_runs(session.events, since)):
                 await self._append_closing(session, closing)
 
     async def _append_closing(self, session: Session, events: list[Event]) -> None:
