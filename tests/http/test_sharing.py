@@ -159,6 +159,7 @@ async def test_redis_being_down_is_503(simple, server):
     await service.create_session(**SESSION)
     async with cafe(service) as client:
         await say(client, "Hello")
+    assert (await service.get_session(**SESSION)).events  # or memory would not need Redis
     server.kill()
     async with served(service, artifact_service_uri=url, memory_service_uri=url) as client:
         for request in (
@@ -170,7 +171,8 @@ async def test_redis_being_down_is_503(simple, server):
             client.delete(USER),
         ):
             response = await request
-            assert (response.status_code, response.headers["retry-after"]) == (503, "2")
+            answer = response.status_code, response.headers.get("retry-after")
+            assert answer == (503, "2"), response.request
 
 
 @pytest.mark.parametrize("is_registered", [False, True])

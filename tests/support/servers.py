@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import secrets
 import shutil
 import socket
 import subprocess
@@ -39,13 +40,16 @@ def first_binary():
     return next(iter(binaries().values()))
 
 
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+# Below the range of outgoing connections, one of which could take a restarting server's port.
+# pytest's workers share none, or one's new server could answer in place of another's dead one.
+_PORTS = range(10_000 + _WORKER, 30_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
 _ports_given = set()
 
 
 def free_port():
-    """Below the range of outgoing connections, one of which could take a restarting server's."""
     while True:
-        port = 10_000 + int.from_bytes(os.urandom(2)) % 20_000
+        port = secrets.choice(_PORTS)
         if port not in _ports_given:
             with contextlib.suppress(OSError), socket.create_server((HOST, port)):
                 _ports_given.add(port)
