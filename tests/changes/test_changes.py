@@ -71,7 +71,8 @@ async def test_filters(service, ids, expected, resumed):
         async with service.subscribe(**ids, after=start) as again:
             got = await take(again if resumed else live, len(expected))
     assert {key for change in got for key in change.delta} == expected
-    assert ("bob" in repr(got)) == (ids is APP)
+    shown = [dataclasses.replace(change, cursor="") for change in got]  # base64 can spell anything
+    assert ("bob" in repr(shown)) == (ids is APP)
 
 
 async def test_a_notified_change_is_readable_and_a_refused_write_notifies_no_one(service):
