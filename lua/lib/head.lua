@@ -20,6 +20,11 @@ function head.split(event_id)
   return tonumber(position), write_id
 end
 
+-- Of the call's own session, which must exist.
+function head.event_count()
+  return (head.split(redis.call('HGET', keys.head, 'last')))
+end
+
 function head.new(write_id, time)
   return {
     epoch = write_id, last = '0-' .. write_id, count = 0, time = time, newest = '', largest = 0,

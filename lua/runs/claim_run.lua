@@ -28,7 +28,7 @@ if run.holder ~= args.token then
   else
     run.earlier_open_since = open_since
     run.status, run.started, run.first = 'running', call.now, ledger.header.frame + 1
-    run.events_before = head.split(redis.call('HGET', keys.head, 'last'))
+    run.events_before = head.event_count()
     frames.add(run, 'start', cjson.encode(run))
   end
   -- Until the run says otherwise, the events from there on may have a call with no response.

@@ -8,7 +8,7 @@ local ending = {}
 
 local function has_left_no_trace(run)
   if run.status == 'succeeded' or run.may_be_rolled_back then return false end
-  return not run.started or run.events_before == head.split(redis.call('HGET', keys.head, 'last'))
+  return not run.started or run.events_before == head.event_count()
 end
 
 function ending.finish(run, status, sealed_error)

@@ -23,7 +23,7 @@ end
 -- the answer, for the replica that will end the run.
 function rollback.is_proven(run, confirmed)
   if not confirmed then return false end
-  local events = head.split(redis.call('HGET', keys.head, 'last'))
+  local events = head.event_count()
   local has_all = run.written >= confirmed.frames and events >= confirmed.events
   if has_all and run.holder == run.ticket then return false end
   run.may_be_rolled_back = true
