@@ -19,7 +19,7 @@ from .._store import origins
 from .._turns import fence
 from .frames import FrameWriter
 from .history import History
-from .model import MAX_ATTEMPTS, Ending, Settings
+from .model import MAX_ATTEMPTS, Ending
 from .observer import Observer
 from .patience import despite_outages
 from .recovery.checkpoint import Position
@@ -44,7 +44,6 @@ class Attempt:
         self,
         service: RedisSessionService,
         runner_for: RunnerFor,
-        settings: Settings,
         ticket: RunTicket,
         own_request: RunRequest | None,
         pace: asyncio.Semaphore | None,
@@ -54,7 +53,7 @@ class Attempt:
         self.exception: BaseException | None = None
         """What the run has failed with. Redis gets only its types and its text."""
         self.has_ending = False
-        self._runner_for, self._settings, self._pace = runner_for, settings, pace
+        self._runner_for, self._settings, self._pace = runner_for, ticket.settings, pace
         self._ticket, self._claim = ticket, claim
         self._backend, self._owner = ticket.store.backend, ticket.owner
         self._frames = FrameWriter(ticket, claim)

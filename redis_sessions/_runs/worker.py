@@ -222,9 +222,7 @@ class Worker(RunClient):
     ) -> Execution:
         execution = Execution(
             ticket,
-            functools.partial(
-                Attempt, self._service, self._runner_for, self._settings, ticket, request, pace
-            ),
+            functools.partial(Attempt, self._service, self._runner_for, ticket, request, pace),
             self._wakeups,
             is_adopted=request is None,
             can_start_elsewhere=moves == "always",
