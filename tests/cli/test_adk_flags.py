@@ -133,6 +133,14 @@ def test_serve_has_adks_flags_and_documents_its_own():
     assert [name for name in flags if f"`{name}" not in page] == []
 
 
+def test_serve_has_the_defaults_of_create_app(agents):
+    keywords = inspect.signature(redis_sessions.server.create_app).parameters.values()
+    defaults = {each.name: each.default for each in keywords if each.default is not each.empty}
+    flags = serve.make_context("serve", [str(agents), "--url=embedded://"]).params
+    assert {name: flags[name] for name in defaults} == defaults
+    assert (flags["on_disconnect"], flags["share_all"]) == ("continue", True)
+
+
 async def test_a_flag_that_this_adk_lacks_is_refused(agents, monkeypatch):
     signature = inspect.signature(fast_api.get_fast_api_app)
     older = [each for each in signature.parameters.values() if each.name != "max_llm_calls"]
