@@ -24,6 +24,8 @@ async def erase(archive: Archive, owner: Owner, *, has_ever_archived: bool) -> N
             await _unlist_deleted(archive, noted, await _delete_rows(archive, owner))
         elif archive.has_table:
             await _look_for_unlisted_rows(archive, owner)
+        elif has_ever_archived and owner.session is None and await _is_in_use(archive, owner):
+            archive.table("Its app has an archive, which may have rows that Redis has forgotten")
     except StoreUnavailableError as error:
         raise StoreUnavailableError(
             "It is deleted from Redis, but its rows in the archive are not erased yet, so delete "
@@ -42,14 +44,23 @@ async def withdraw(archive: Archive, session: Owner, id: str) -> bool:
     return was_named
 
 
-async def _delete_rows(archive: Archive, owner: Owner) -> set[str]:
-    """By the table's word, as a Redis that has gone back to a snapshot does not list every row."""
-    table, deleted = archive.table("It has rows in an archive"), set[str]()
+async def copies_in_table(archive: Archive, owner: Owner) -> list[Copy]:
+    """A Redis that has gone back to a snapshot does not list them all."""
     keys = archive.backend.keys
-    stored = await table.copies_of_owner(quote(owner.app), keys.member_prefix(owner))
-    copies = [Copy(keys.session_named(owner.app, each.member.encode()), each.id) for each in stored]
+    stored = await archive.table().copies_of_owner(quote(owner.app), keys.member_prefix(owner))
+    return [Copy(keys.session_named(owner.app, each.member.encode()), each.id) for each in stored]
+
+
+async def _is_in_use(archive: Archive, user: Owner) -> bool:
+    """A team that has left its archive lists no copies any more."""
+    return bool(await anext(listed(archive.backend, archive.backend.owner(user.app)), None))
+
+
+async def _delete_rows(archive: Archive, owner: Owner) -> set[str]:
+    table, deleted = archive.table("It has rows in an archive"), set[str]()
     # A new session with the same id may have been archived already.
-    ids = [copy.id for copy in await unneeded(archive.backend, copies)]
+    copies = await unneeded(archive.backend, await copies_in_table(archive, owner))
+    ids = [copy.id for copy in copies]
     for at in range(0, len(ids), _COPIES_PER_STATEMENT):
         deleted |= await table.delete(ids[at : at + _COPIES_PER_STATEMENT])
     return deleted

@@ -3,8 +3,10 @@
 import contextlib
 
 import click
+from google.adk.errors.session_not_found_error import SessionNotFoundError
 
 from .._archive.archive import Archive
+from .._archive.erasing import copies_in_table
 from .._backend import Backend
 from .._common.errors import DamagedSessionError
 from .._sessions.cache import EventCache
@@ -28,9 +30,10 @@ from .shell import archive_option, run, url_option
 def rm(app: str, user: str, session: str | None, yes: bool, url: str, archive: str | None) -> None:
     """Delete a session with its artifacts, or a user with all that is stored of them."""
     backend = Backend(url, keywords={"archive": archive})
-    lifecycle = Lifecycle(backend, State(backend), EventCache(0), Archive(backend))
+    archived = Archive(backend)
+    lifecycle = Lifecycle(backend, State(backend), EventCache(0), archived)
     owner = backend.owner(app, user, session)
-    what = run(backend, _describe(backend, owner))
+    what = run(backend, _describe(backend, archived, owner))
     if not yes:  # asked with no event loop running, which would swallow Ctrl-C
         click.confirm(printable(f"Delete {what}?"), abort=True, err=True)
     if session is not None:
@@ -41,14 +44,18 @@ def rm(app: str, user: str, session: str | None, yes: bool, url: str, archive: s
     say(f"Deleted {what}.")
 
 
-async def _describe(backend: Backend, owner: Owner) -> str:
+async def _describe(backend: Backend, archive: Archive, owner: Owner) -> str:
     """Decodes nothing, so that it works without the encryption keys."""
     artifacts = await count_artifacts(backend, owner)
     if owner.session is not None:
         if artifacts:  # the session itself may be in another store
             return f"{owner} (artifacts: {artifacts:,})"
-        with contextlib.suppress(DamagedSessionError):
-            await State(backend).read_records(owner)
+        try:
+            with contextlib.suppress(DamagedSessionError):
+                await State(backend).read_records(owner)
+        except SessionNotFoundError:
+            if not (archive.has_table and await copies_in_table(archive, owner)):
+                raise
         return str(owner)
     sessions = len({each.member async for each in Listing(backend, State(backend)).owners(owner)})
     keys = len(without_version(await State(backend).read_records(owner))) // 2

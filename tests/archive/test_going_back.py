@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import pytest
 from support.archives import TABLE
+from support.cli import cli, cli_error
 from support.helpers import APP, SESSION, USER, event, texts
 
 from redis_sessions import RedisSessionService, StoreUnavailableError
@@ -102,6 +103,36 @@ async def test_an_erasure_that_could_not_reach_its_rows_gets_no_grace(server, se
             await without_archive.delete_user(**USER)
     await service.archive_idle(**APP, idle=0)
     assert (await database.rows(), server.admin.keys("*:archive:*")) == ([], [])
+
+
+async def archived_since_a_snapshot_of_another_user(server, service):
+    await talk(service, "a", user_id="bob")
+    await service.archive_idle(**APP, idle=0)
+    server.admin.save()
+    await talk(service, "b")
+    await service.archive_idle(**APP, idle=0)
+    server.restart()
+
+
+async def test_rm_erases_a_session_that_only_the_archive_knows(server, service, database):
+    await archived_since_a_snapshot_of_another_user(server, service)
+    flags = "--yes", "--archive", database.url
+    assert "not found" in await cli_error(server.url, "rm", "cafe", "ada", "typo", *flags)
+    await cli(server.url, "rm", "cafe", "ada", "s1", *flags)
+    assert [row.session for row in await database.rows()] == ["bob:s1"]
+
+
+async def test_a_user_is_not_called_erased_without_the_archive_that_the_app_uses(
+    server, service, database
+):
+    await archived_since_a_snapshot_of_another_user(server, service)
+    async with RedisSessionService(server.url) as without_archive:
+        with pytest.raises(StoreUnavailableError, match=r"not erased yet.*has no archive"):
+            await without_archive.delete_user(**USER)
+        await service.delete_user(**USER)
+        assert [row.session for row in await database.rows()] == ["bob:s1"]
+        await cli(server.url, "archive", "--restore", "--grace=0s", "--archive", database.url)
+        await without_archive.delete_user(**USER)
 
 
 async def test_a_table_of_format_1_is_read_and_erased_as_it_is_and_upgraded_by_a_pass(
