@@ -80,7 +80,10 @@ class _Copier:
         file = entity.app, entity.user, entity.session, entity.name
         if result == "kept" and file != self._last_kept_file:
             self._last_kept_file = file
-            warn(f"Kept the store's own {entity}, which differs. No later version was copied.")
+            what = f"Kept the store's own {entity}, which differs."
+            if entity.was_copied:
+                what = f"Left {entity}, which was copied before, and deleted from the store since."
+            warn(f"{what} No later version was copied.")
         return result
 
 

@@ -85,9 +85,10 @@ async def migrate(
         agents_dir=agents_dir,
         archive=from_archive,
     ) as source:
-        await copy_in(source, Importer(backend, dry_run), as_json)
+        importer = Importer(backend, dry_run)
+        await copy_in(source, importer, as_json)
         if isinstance(source, Folders) and not dry_run:
-            source.note_copied(backend)
+            source.note_copied(importer.artifacts.kept)
 
 
 @click.command("import")

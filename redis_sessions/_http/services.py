@@ -20,7 +20,7 @@ from .._memory.service import RedisMemoryService
 from .._redis.endpoint import SCHEMES
 from .._sessions.service import RedisSessionService
 from .._sessions.store_service import StoreService
-from .._transfer.left_on_disk import has_uncopied_files
+from .._transfer.left_on_disk import name_of, uncopied_trees
 
 _OPTIONS_OF_FILES = {
     "prefix",
@@ -36,29 +36,46 @@ class FilesOnDiskError(ValueError):
     """Sharing artifacts would hide those that an earlier server kept in the agents folder."""
 
     def __init__(self, agents_dir: Path, store: Backend, url: str = "") -> None:
-        """The command has the options that `services.py` or a keyword may have set."""
         self.store = store
-        options = store.options.model_dump(include=_OPTIONS_OF_FILES, exclude_defaults=True)
-        query = urlencode(options, safe=":")
-        query = query and ("&" if "?" in url else "?") + query
-        is_in_variable = not url or url == os.environ.get("REDIS_URL")  # it may have a password
-        target = f'"$REDIS_URL{query}"' if is_in_variable else shlex.quote(url + query)
-        needs = [] if url else ["the store's URL in REDIS_URL"]
-        if store.options.encryption_keys:
-            needs.append(f"the keys in {ENCRYPTION_KEYS_VARIABLE}")
         super().__init__(
             "Artifacts are now kept in Redis, where the files that an earlier server left in "
             f"{agents_dir} would not be found. To go on using them there, give --no-share-all "
-            "(share_all=False). To bring them in, run this once"
-            f"{', with ' + ' and '.join(needs) if needs else ''}: "
-            f"redis-sessions migrate --from {shlex.quote(str(agents_dir))} --url {target}"
+            f"(share_all=False). {_how_to_bring_in(agents_dir, store, url)}"
         )
+
+
+def _how_to_bring_in(agents_dir: Path, store: Backend, url: str) -> str:
+    """The command has the options that `services.py` or a keyword may have set."""
+    if store.client.endpoint.kind == "embedded":
+        return "They cannot be brought into the embedded store, which starts empty each time."
+    options = store.options.model_dump(include=_OPTIONS_OF_FILES, exclude_defaults=True)
+    query = urlencode(options, safe=":")
+    query = query and ("&" if "?" in url else "?") + query
+    is_in_variable = not url or url == os.environ.get("REDIS_URL")  # it may have a password
+    target = f'"$REDIS_URL{query}"' if is_in_variable else shlex.quote(url + query)
+    needs = [] if url else ["the store's URL in REDIS_URL"]
+    if store.options.encryption_keys:
+        needs.append(f"the keys in {ENCRYPTION_KEYS_VARIABLE}")
+    advice = (
+        f"To bring them in, run this once{', with ' + ' and '.join(needs) if needs else ''}: "
+        f"redis-sessions migrate --from {shlex.quote(str(agents_dir))} --url {target}"
+    )
+    given_to = {
+        name for tree in uncopied_trees(agents_dir.resolve(), store) for name in tree.stores
+    }
+    if not given_to or name_of(store) in given_to:
+        return advice
+    return (
+        f"They were copied to {' and '.join(sorted(given_to))}. If that is this Redis under "
+        "another name, delete them from the disk, as a new copy would undo any erasure since. "
+        f"{advice}"
+    )
 
 
 def check_nothing_is_left_on_disk(
     agents_dir: Path, store: Backend, adk_options: Mapping[str, Any]
 ) -> None:
-    if adk_options.get("artifact_service_uri") or not has_uncopied_files(agents_dir, store):
+    if adk_options.get("artifact_service_uri") or not uncopied_trees(agents_dir, store):
         return
     # On Cloud Run, for one, ADK never looked at the disk.
     unshared = create_artifact_service_from_options(

@@ -8,7 +8,7 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Container, Iterator
 from pathlib import Path
 
 from google.adk.artifacts.file_artifact_service import FileArtifactVersion
@@ -19,8 +19,8 @@ from .._artifacts.store import USER_PREFIX
 from .._backend import Backend
 from .._codec.events import document_of
 from .._codec.values import plain
-from . import left_on_disk
-from .model import ArtifactEntity, Unreadable, cause_of
+from .left_on_disk import Tree, tree_above
+from .model import ArtifactEntity, Unreadable, VersionIds, cause_of
 
 logger = logging.getLogger("redis_sessions")
 
@@ -33,7 +33,9 @@ _LONGEST_GAP = 1000
 
 
 @contextlib.asynccontextmanager
-async def artifact_folders(path: Path, app: str | None, max_bytes: int) -> AsyncIterator["Folders"]:
+async def artifact_folders(
+    path: Path, app: str | None, target: Backend
+) -> AsyncIterator["Folders"]:
     if not path.is_dir():
         raise ValueError(f"There is no folder at {path}")
     path = path.resolve()
@@ -42,7 +44,8 @@ async def artifact_folders(path: Path, app: str | None, max_bytes: int) -> Async
     roots = dict.fromkeys(
         [*sorted(path.glob("*/.adk/artifacts")), *found, path / "artifacts", path]
     )
-    trees = [root / "apps" for root in roots if any(root.glob("apps/**/users"))]
+    trees = [Tree(root / "apps", app) for root in roots if any(root.glob("apps/**/users"))]
+    trees += [tree for tree in tree_above(path) if app in (None, tree.app)]
     for old in (root / "users" for root in roots if (root / "users").is_dir()):
         logger.warning(
             "%s is left: an older ADK wrote it, with no app name. "
@@ -54,44 +57,50 @@ async def artifact_folders(path: Path, app: str | None, max_bytes: int) -> Async
             raise ValueError(
                 "This folder keeps no app name: give the one to store under with --app"
             )
-        trees = [path]
+        trees = [Tree(path, app)]
     if not trees:
         raise ValueError(f"No artifacts of ADK's were found in {path}")
-    yield Folders(trees, app, max_bytes)
+    for sessions in filter(Path.is_file, (each.with_name("session.db") for each in found)):
+        logger.warning("Sessions are copied by a run of their own, with --from %s", sessions)
+    yield Folders(trees, target)
 
 
 class Folders:
     """Gives the artifacts under some `apps` or `users` folders as entities."""
 
-    def __init__(self, trees: list[Path], app: str | None, max_bytes: int) -> None:
-        self._trees = trees
-        self._app = app
-        self._max_bytes = max_bytes
-        self._versions = {tree: left_on_disk.versions_in(tree, app) for tree in trees}
+    def __init__(self, trees: list[Tree], target: Backend) -> None:
+        self._target = target
+        self._max_bytes = target.options.max_artifact_bytes
+        self._new: dict[Tree, dict[str, VersionIds | None]] = {
+            tree: dict.fromkeys(tree.versions() - tree.record_of(target).keys()) for tree in trees
+        }
+        """The versions that no earlier run has copied, with their ids once they are read."""
 
-    def note_copied(self, store: Backend) -> None:
-        for tree, versions in self._versions.items():
-            left_on_disk.note_copied(tree, versions, store)
+    def note_copied(self, kept: Container[VersionIds | None]) -> None:
+        for tree, versions in self._new.items():
+            tree.record(self._target, {each: ids not in kept for each, ids in versions.items()})
 
     async def count_sessions(self) -> int:
         return 0
 
     async def entities(self) -> AsyncIterator[ArtifactEntity | Unreadable]:
-        for tree in self._trees:
+        for tree in self._new:
             errors: list[OSError] = []
-            for folder, inside, _ in os.walk(tree, onerror=errors.append):
+            for folder, inside, _ in os.walk(tree.path, onerror=errors.append):
                 inside.sort()
-                ids = _FILE_FOLDER.fullmatch(Path(folder).relative_to(tree.parent).as_posix())
-                if ids and "versions" in inside and self._app in (None, ids["app"] or self._app):
+                ids = _FILE_FOLDER.fullmatch(Path(folder).relative_to(tree.path.parent).as_posix())
+                if ids and "versions" in inside and tree.app in (None, ids["app"] or tree.app):
                     try:
-                        for entity in self._versions_in(Path(folder), ids):
+                        for entity in self._versions_in(tree, Path(folder), ids):
                             yield entity
                     except (OSError, ValueError) as error:
                         yield Unreadable(folder, cause_of(error), "artifact_versions")
             for each in errors:
                 yield Unreadable(each.filename, cause_of(each), "artifact_versions")
 
-    def _versions_in(self, folder: Path, ids: re.Match[str]) -> Iterator[ArtifactEntity]:
+    def _versions_in(
+        self, tree: Tree, folder: Path, ids: re.Match[str]
+    ) -> Iterator[ArtifactEntity]:
         inside = (folder / "versions").iterdir()
         versions = sorted((int(each.name), each) for each in inside if each.name.isdecimal())
         if not versions:
@@ -100,12 +109,16 @@ class Folders:
         name = _metadata_in(versions[-1][1]).file_name or ids["name"]
         if ids["session"] is None and not name.startswith(USER_PREFIX):
             name = USER_PREFIX + name
-        app, expected = ids["app"] or self._app or "", 0
+        app, expected = ids["app"] or tree.app or "", 0
         for version, path in versions:
             metadata = _metadata_in(path)
             part = document_of(self._part(path / folder.name, metadata))
             details = metadata.create_time, metadata.mime_type, plain(metadata.custom_metadata)
             entity = ArtifactEntity(app, ids["user"], ids["session"], name, version, part, *details)
+            if tree.record_of(self._target).get(on_disk := tree.version_at(path)):
+                entity = entity._replace(was_copied=True)
+            else:
+                self._new[tree][on_disk] = entity.ids
             yield from _fillers(range(expected, version), entity)
             yield entity
             expected = version + 1

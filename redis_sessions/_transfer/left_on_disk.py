@@ -1,53 +1,84 @@
-"""Finds the artifacts that ADK keeps in an agents folder, and that `migrate` has not copied yet."""
+"""Finds the artifacts that ADK keeps in an agents folder, and records what `migrate` copies."""
 
 import contextlib
+import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from urllib.parse import quote
 
 from .._backend import Backend
 
 logger = logging.getLogger("redis_sessions")
 
-# Beside the files: they must count as copied even once their user is erased from the store.
-_RECORD = "copied-to-redis.{database}.{prefix}.json"
 _APPS = ".adk/artifacts/apps"
 
 
-def has_uncopied_files(agents_dir: Path, store: Backend) -> bool:
-    trees = (tree for depth in range(4) for tree in agents_dir.glob("*/" * depth + _APPS))
-    return any(versions_in(tree) - _copied(_record(tree, store)) for tree in trees)
+class Tree:
+    """An `apps` folder, or one app's part of it, and what each store has been given of that.
 
+    The record is beside the files: they must count as copied even once their user is erased.
+    """
 
-def versions_in(tree: Path, app: str | None = None) -> set[str]:
-    return {
-        Path(folder, name).relative_to(tree).as_posix()
-        for folder, inside, _ in os.walk(tree / (app or ""))
-        if Path(folder).name == "versions"
-        for name in inside
-        if name.isdecimal()
-    }
+    def __init__(self, path: Path, app: str | None = None) -> None:
+        self.path = path
+        self.app = app
+        self._record_file = path.with_name("copied-to-redis.json")
+        self._by_store: dict[str, dict[str, bool]] = {}
+        """For each version that `migrate` has met, whether it was copied, or the store's kept."""
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            stored = dict(json.loads(self._record_file.read_bytes()))
+            self._by_store = {store: dict(versions) for store, versions in stored.items()}
 
+    @property
+    def stores(self) -> Iterable[str]:
+        return self._by_store.keys()
 
-def note_copied(tree: Path, versions: Iterable[str], store: Backend) -> None:
-    if tree.as_posix().endswith(_APPS):
-        record = _record(tree, store)
+    def versions(self) -> set[str]:
+        return {
+            self.version_at(Path(folder, name))
+            for folder, inside, _ in os.walk(self.path / (self.app or ""))
+            if Path(folder).name == "versions"
+            for name in inside
+            if name.isdecimal()
+        }
+
+    def version_at(self, folder: Path) -> str:
+        """A file that is deleted and saved again reuses the numbers, but not the create time."""
+        identity = hashlib.sha256(os.fsencode(folder.relative_to(self.path).as_posix()))
+        with contextlib.suppress(OSError):
+            identity.update((folder / "metadata.json").read_bytes())
+        return identity.hexdigest()[:32]
+
+    def record_of(self, store: Backend) -> Mapping[str, bool]:
+        return self._by_store.get(name_of(store), {})
+
+    def record(self, store: Backend, versions: Mapping[str, bool]) -> None:
+        if not self.path.as_posix().endswith(_APPS) or store.client.endpoint.kind == "embedded":
+            return
+        self._by_store.setdefault(name_of(store), {}).update(versions)
         try:
-            record.write_text(json.dumps(sorted({*_copied(record), *versions})))
+            self._record_file.write_text(json.dumps(self._by_store))
         except OSError as error:
             logger.warning("The files are copied, but `serve` will not know that: %s", error)
 
 
-def _record(tree: Path, store: Backend) -> Path:
-    """A copy under another prefix must not count. The host may go by several names."""
-    prefix = quote(store.options.prefix)
-    return tree.with_name(_RECORD.format(database=store.client.endpoint.db, prefix=prefix))
+def name_of(store: Backend) -> str:
+    where = store.client.endpoint
+    path = "/".join(filter(None, [str(where), where.primary_name, str(where.db)]))
+    return f"{path} (prefix {store.options.prefix})"
 
 
-def _copied(record: Path) -> set[str]:
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        return set(json.loads(record.read_bytes()))
-    return set()
+def uncopied_trees(agents_dir: Path, store: Backend) -> list[Tree]:
+    paths = (path for depth in range(4) for path in agents_dir.glob("*/" * depth + _APPS))
+    trees = [*map(Tree, paths), *tree_above(agents_dir)]
+    return [tree for tree in trees if tree.versions() - tree.record_of(store).keys()]
+
+
+def tree_above(folder: Path) -> list[Tree]:
+    """Given one agent's folder, ADK also looks for that agent's files in the folder above."""
+    from google.adk.cli.utils.agent_loader import is_single_agent_directory
+
+    tree = Tree(folder.parent / _APPS, folder.name)
+    return [tree] if is_single_agent_directory(folder) and tree.versions() else []

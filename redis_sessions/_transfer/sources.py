@@ -48,7 +48,7 @@ def open_source(
         raise ValueError("--kind is for a Redis source only")
     if is_folder:
         folder = _path_in(url) if separator else Path(url)
-        return artifact_folders(folder, app, target.options.max_artifact_bytes)
+        return artifact_folders(folder, app, target)
     if not separator:
         return sqlite_file(Path(url), app, zone)
     if scheme.partition("+")[0] == "sqlite":

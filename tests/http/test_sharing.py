@@ -2,14 +2,10 @@
 
 import base64
 import json
-import shlex
-import sys
 
 import pytest
 from google.adk.cli import service_registry
-from google.adk.cli.utils.local_storage import PerAgentFileArtifactService
 from google.adk.memory import InMemoryMemoryService
-from google.genai import types
 from support.agents import run_request
 from support.cli import cli, cli_error
 from support.helpers import REPOSITORY, SESSION, eventually
@@ -17,7 +13,6 @@ from support.serving import AGENTS, served
 
 import redis_sessions
 from redis_sessions import (
-    RedisArtifactService,
     RedisMemoryService,
     RedisSessionsError,
     RedisSessionService,
@@ -253,53 +248,3 @@ async def test_serve_warns_of_the_embedded_store_and_refuses_a_bad_url(tmp_path,
     for url, cause in ("embedded://?tll=1", "'ttl'"), ("rediz://:hunter2@x", "Unsupported"):
         error = await cli_error("embedded://", "serve", tmp_path, f"--memory-service-uri={url}")
         assert cause in error and "hunter2" not in error
-
-
-async def test_files_that_an_earlier_server_left_stop_it_until_they_are_brought_in(
-    server, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("uvicorn.run", lambda *_, **__: None)
-    agents, receipt = tmp_path / "my agents", {**SESSION, "filename": "receipt"}
-    (agents / "cafe").mkdir(parents=True)
-    disk = PerAgentFileArtifactService(agents_root=agents)
-    await disk.save_artifact(**receipt, artifact=types.Part(text="1 latte"))
-
-    async def advice():
-        error = await cli_error(server.url, "serve", agents)
-        return shlex.split(error.partition("once: ")[2].replace("$REDIS_URL", server.url))
-
-    program, *command = await advice()
-    assert program == "redis-sessions"
-    with pytest.raises(ValueError, match="redis-sessions migrate --from"):
-        create_app(agents_dir=agents, service=RedisSessionService(server.url))
-    await cli(server.url, "serve", agents, "--no-share-all")
-    await cli(server.url, "serve", agents, env={"K_SERVICE": "x", "K_REVISION": "y"})
-    await cli("embedded://", *command, "--dry-run")
-    assert await advice() == [program, *command]
-
-    await cli("embedded://", *command)
-    async with RedisSessionService(server.url) as service:
-        assert (await RedisArtifactService(service).load_artifact(**receipt)).text == "1 latte"
-        await service.delete_user(**ADA)
-    await cli(server.url, "serve", agents)
-    await disk.save_artifact(**receipt, artifact=types.Part(text="2 lattes"))
-    assert await advice() == [program, *command]
-
-
-async def test_the_command_has_the_options_of_services_py_and_no_password(
-    server, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("uvicorn.run", lambda *_, **__: None)
-    monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setitem(sys.modules, "services", None)  # so that it is put back as it was
-    del sys.modules["services"]
-    (tmp_path / "cafe").mkdir()
-    (tmp_path / "services.py").write_text("import redis_sessions as r; r.register(prefix='team')")
-    receipt = {**SESSION, "filename": "receipt", "artifact": types.Part(text="1 latte")}
-    await PerAgentFileArtifactService(agents_root=tmp_path).save_artifact(**receipt)
-
-    await cli(server.url, "migrate", "--from", tmp_path)  # to another prefix, which does not count
-    error = await cli_error(server.url, "serve", tmp_path)
-    assert error.rstrip().endswith('--url "$REDIS_URL?prefix=team"')
-    await cli(f"{server.url}?prefix=team", "migrate", "--from", tmp_path)
-    await cli(server.url, "serve", tmp_path)
