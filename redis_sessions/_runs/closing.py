@@ -1,7 +1,8 @@
 """Leaves a whole history behind a run that is cut short."""
 
+import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.errors import StaleSessionError
@@ -11,6 +12,7 @@ from google.genai import types
 
 from .._common.errors import LimitExceededError, StateConflictError, StoreFullError
 from .._sessions import open_calls
+from .._sessions.drafts import draft
 from .._sessions.service import RedisSessionService
 from .model import Status
 from .recovery import steps
@@ -81,11 +83,28 @@ class Results:
         self._events: dict[str, Event] = {}
         """By call id. A retry must send the same Event, which knows what its delta was based on."""
 
-    async def store(self, call: open_calls.Call, result: Event) -> None:
-        """If its state is refused, the model learns that too. One that is too large stays open."""
+    async def store(self, finished: list[tuple[open_calls.Call, Event]]) -> None:
+        """In one write, as ADK would, so that calls which changed one key keep all their changes.
+
+        If a call's state is refused, the model learns that too. One that is too large stays open.
+        """
+        calls = [call for call, result in finished if await self._prepare(call, result)]
+        if len(calls) > 1:
+            with contextlib.suppress(StateConflictError, StoreFullError, LimitExceededError):
+                return await self._append(*(self._events[call.id] for call in calls))
+        for call in calls:
+            with _left_open_if_too_large(call):
+                await self._store_alone(call)
+
+    async def _prepare(self, call: open_calls.Call, result: Event) -> bool:
         if call.id not in self._events:
-            event = _result_event(call, result)
-            self._events[call.id] = await _as_plugins_want_it(self._context, event)
+            event = await _as_plugins_want_it(self._context, _result_event(call, result))
+            with _left_open_if_too_large(call):
+                draft(event, self._service._backend.options.max_event_bytes)
+                self._events[call.id] = event
+        return call.id in self._events
+
+    async def _store_alone(self, call: open_calls.Call) -> None:
         event = self._events[call.id]
         try:
             await self._append(event)
@@ -96,17 +115,23 @@ class Results:
                 call.event, [real.model_copy(update={"response": told})]
             )
             await self._append(without_state)
-        except LimitExceededError as error:
-            logger.warning("The result of %s could not be kept: %s", call.call.name, error)
 
-    async def _append(self, event: Event) -> None:
+    async def _append(self, *events: Event) -> None:
         """First through the agent's own Session, which knows what each call has read."""
         try:
-            await self._service._append_closing(self._context.session, [event])
+            await self._service._append_closing(self._context.session, [*events])
         except StateConflictError:
             raise
         except StaleSessionError:  # an append was on its way when the agent was cancelled
-            await self._service._append_closing(await self._reload(), [event])
+            await self._service._append_closing(await self._reload(), [*events])
+
+
+@contextlib.contextmanager
+def _left_open_if_too_large(call: open_calls.Call) -> Iterator[None]:
+    try:
+        yield
+    except LimitExceededError as error:
+        logger.warning("The result of %s could not be kept: %s", call.call.name, error)
 
 
 def _result_event(call: open_calls.Call, result: Event) -> Event:

@@ -110,6 +110,7 @@ class History:
         if cut_off := [each for each in jobs if each.id in observer.unfinished_calls]:
             closing = open_calls.closing_events(open_calls.Unanswered(cut_off, [], []), how)
             await self._service._append_closing(session, closing)
+        finished = []
         for call in unanswered.open:
             if not (result := observer.finished_calls.get(call.id)):
                 continue
@@ -117,7 +118,8 @@ class History:
                 if asks_a_person(result):  # nobody will be asked, so the run must not wait
                     continue
                 await observer.note_event(result)
-            await self._results.store(call, result)
+            finished.append((call, result))
+        await self._results.store(finished)
 
     async def _append(self, events_for: Callable[[Session], Awaitable[list[Event]]]) -> Session:
         async def append() -> Session:

@@ -77,6 +77,52 @@ async def test_a_parallel_call_that_had_finished_keeps_its_result(service, shop,
     assert {"result add", "closed refund", "closed fail"} <= {*told}
 
 
+@pytest.mark.parametrize("how", ["cancel", "hand-over"])
+@pytest.mark.parametrize("beside", ["nothing", "a rival", "a refusal", "too much", "a stray event"])
+async def test_finished_calls_that_changed_one_key_keep_each_others_changes(
+    simple, shop, cart, how, beside
+):
+    service, both_have_read = simple.service(max_event_bytes=10_000), asyncio.Barrier(2)
+    other = await service.create_session(**USER, session_id="other", state={"app:n": 0})
+    await service.create_session(**SESSION, state={"user:cart": [], "left": {"a": 1, "b": 1}})
+
+    async def take(item, state):
+        items, left = state["user:cart"], dict(state["left"])
+        await both_have_read.wait()
+        del left[item]
+        state.update({"user:cart": [*items, item], "left": left})
+        state["n"] = state.get("n", 0) + 1
+        return {"took": item}
+
+    async def first(tool_context):
+        return await take("a", tool_context.state)
+
+    async def second(tool_context):
+        return await take("b", tool_context.state)
+
+    def report():
+        return {"text": "x" * (20_000 if beside == "too much" else 1)}
+
+    shop.hold("refund")
+    tools = {"tools": [*cart["tools"], first, second, report]}
+    async with shop.replica(service, noting_results(shop, tools)) as runs:
+        run = await start(runs, "first count report second refund")
+        await shop.reaching("after a tool", 4)
+        if beside == "a rival":
+            await write(service, other, {"user:cart": ["rival"]})
+        elif beside == "a refusal":
+            await write(service, other, {"app:n": other.state["app:n"] + 1})
+        elif beside == "a stray event":
+            await write(service, await service.get_session(**SESSION), {})
+        if how == "cancel":
+            await runs.cancel(**IDS, run_id=run.id)
+    await finish(run, shop, service, root=shop.agent(**tools))
+    responses, state = await responses_in(service)
+    assert (responses["first"], responses["second"]) == ({"took": "a"}, {"took": "b"})
+    assert sorted(state.pop("user:cart")) == ["a", "b", *["rival"] * (beside == "a rival")]
+    assert state == {"left": {}, "n": 2, "app:n": 1}
+
+
 async def test_a_state_conflict_loses_no_result_and_no_other_calls_state(service, shop, cart):
     gate = shop.hold("refund")
     other = await service.create_session(**USER, session_id="other", state={"app:n": 0})
