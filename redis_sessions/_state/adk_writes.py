@@ -7,11 +7,12 @@ from google.adk.agents import BaseAgent
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.auth import AuthCredential
 from google.adk.events import Event
+from google.adk.tools.agent_tool import AgentTool
 from google.genai import types
 
 from .. import _adk
 from .records import TEMP_PREFIX
-from .secrets import holds_credential, is_token_cache
+from .secrets import is_token_cache, is_whole_credential
 
 
 def is_adks_own(key: str, value: Any) -> bool:
@@ -22,7 +23,7 @@ def is_adks_own(key: str, value: Any) -> bool:
         or is_token_cache(key)
         or (key.startswith("adk_") and value is None)  # a credential that could not be had
         or isinstance(value, AuthCredential)
-        or holds_credential(value)
+        or is_whole_credential(value)
     )
 
 
@@ -35,9 +36,25 @@ def assigns(event: Event, key: str) -> bool:
 
 def forwards_an_assignment(delta: object, key: str) -> bool:
     """For the delta of a child's event, which AgentTool is copying to the parent's state."""
-    return any(
-        e.actions.state_delta is delta and assigns(e, key) for e in _adk.on_call_stack(Event)
-    )
+    event = next((e for e in _adk.on_call_stack(Event) if e.actions.state_delta is delta), None)
+    if event is None:
+        return False
+    return assigns(event, key) or (bool(count_results(event)) and key in _nested_output_keys())
+
+
+def _nested_output_keys() -> set[str | None]:
+    """Those of the AgentTools inside the current one's child, which arrive with a tool's result."""
+    child = getattr(next(_adk.on_call_stack(AgentTool), None), "agent", None)
+    keys, seen, to_visit = set(), set(), [(child, False)]
+    while to_visit:
+        agent, is_nested = to_visit.pop()
+        if (id(agent), is_nested) not in seen:  # agents may call each other
+            seen.add((id(agent), is_nested))
+            keys.add(getattr(agent, "output_key", None) if is_nested else None)
+            to_visit += [(each, is_nested) for each in getattr(agent, "sub_agents", ())]
+            tools = getattr(agent, "tools", ())
+            to_visit += [(each.agent, True) for each in tools if isinstance(each, AgentTool)]
+    return keys
 
 
 def _is_of_custom_agent(event: Event) -> bool:

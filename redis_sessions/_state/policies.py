@@ -24,7 +24,7 @@ from .revision import ABSENT, UNKNOWN, Seen
 logger = logging.getLogger("redis_sessions")
 
 WriteKind = Literal["assignment", "update", "uncertain"]
-"""Whether the writer had read the key. If that is uncertain, only a number can be refused."""
+"""Whether the writer had read the key. If that is uncertain, text is taken as assigned."""
 
 _MOST_WARNINGS = 10_000
 
@@ -215,8 +215,9 @@ class Policies:
             try:
                 value = combine(base, theirs, ours, shared)
             except ClashError:
-                if kind == "update" or is_number(ours):
-                    raise _clash(key, ours) from None
+                has_items = isinstance(ours, list | dict) and not key.startswith(TEMP_PREFIX)
+                if kind == "update" or is_number(ours) or has_items:
+                    raise _clash(key, kind, ours) from None
                 return ours, True
             if value is MISSING:  # they removed it, and we wrote it back as it was
                 return ours, True
@@ -235,7 +236,7 @@ def _base(key: str, write: KeyWrite, seen: Mapping[str, Seen]) -> Seen:
     return write.base or seen.get(key) or (ABSENT, None)
 
 
-def _clash(key: str, ours: Any) -> StateConflictError:
+def _clash(key: str, kind: WriteKind, ours: Any) -> StateConflictError:
     def choice(policy: str) -> str:
         pattern = glob.escape(key)
         option = json.dumps({pattern: policy}, ensure_ascii=not key.isprintable())
@@ -249,9 +250,10 @@ def _clash(key: str, ours: Any) -> StateConflictError:
             f"To keep both where they differ, and else the later one, set {choice('merge')}. "
             "That adds up no number inside it: give a count a key of its own, with add"
         )
+    read = "had read it" if kind == "update" else "may have read it"
     return StateConflictError(
         f"The state key {key!r} was modified in storage or by a parallel call after this writer "
-        f"had read it, and the two changes clash. {advice}",
+        f"{read}, and the two changes clash. {advice}",
         [key],
     )
 

@@ -171,11 +171,20 @@ class Readings:
         return is_found
 
     def forget_finished(self, *, with_offers: bool) -> bool:
-        """Returns whether anything is left."""
+        """Returns whether anything is left. `with_offers` is false while branches go on."""
+        if not with_offers:
+            self._pass_readings_up()
         self._by_writer = {w: r for w, r in self.running().items() if not r.is_provisional}
         if with_offers:
             self._offers = {w: each for w, each in self._offers.items() if w.is_running}
         return bool(self._by_writer or self._offers)
+
+    def _pass_readings_up(self) -> None:
+        """A task that has finished may have read for a tool that is still to write."""
+        for writer, reading in [*self._by_writer.items()]:
+            caller = next((each for each in writer.ancestors if each.is_running), None)
+            if caller and reading.since == "read" and not writer.is_running:
+                self._by_writer.setdefault(caller, reading)
 
     def forget_offers(self) -> None:
         self._offers.clear()

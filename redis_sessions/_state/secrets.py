@@ -4,7 +4,7 @@ import json
 import operator
 from typing import Any
 
-from google.adk.auth.auth_credential import AuthCredentialTypes
+from google.adk.auth.auth_credential import AuthCredential, AuthCredentialTypes
 
 from .. import _adk
 
@@ -22,6 +22,12 @@ _CREDENTIAL_FIELDS = frozenset(
         *("rawAuthCredential", "exchangedAuthCredential", "requestedAuthConfigs"),
         *("raw_auth_credential", "exchanged_auth_credential", "requested_auth_configs"),
     }
+)
+_PARTS_OF_A_CREDENTIAL = frozenset(
+    spelling
+    for name, field in AuthCredential.model_fields.items()
+    if name != "auth_type"
+    for spelling in (name, field.alias)
 )
 _STATE_FIELDS = frozenset({"state", "stateDelta", "state_delta"})
 _SIGNS = tuple(
@@ -128,6 +134,11 @@ def _is_credential(value: Any) -> bool:
     return type(value) is dict and (
         value.get("authType") in _AUTH_TYPES or value.get("auth_type") in _AUTH_TYPES
     )
+
+
+def is_whole_credential(value: Any) -> bool:
+    """As ADK stores one. A value that only holds or resembles one is the app's own."""
+    return _is_credential(value) and not _PARTS_OF_A_CREDENTIAL.isdisjoint(value)
 
 
 def _answers_auth_call(fields: dict[str, Any]) -> bool:

@@ -184,6 +184,25 @@ async def test_a_credential_is_never_refused_or_mixed(simple, key, values):
     assert await stored(service, key) == values[2]
 
 
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda *names: [{"name": name, "auth_type": "oauth2"} for name in names],
+        lambda *names: {name: {"auth_type": "apiKey", "api_key": name} for name in names},
+        lambda *names: {"auth_type": "oauth2", "services": [*names]},
+    ],
+)
+async def test_a_value_that_only_holds_or_resembles_a_credential_keeps_both_changes(
+    simple, holding
+):
+    service = simple.service()
+    ours, theirs = await two_sessions(service, {"user:apis": holding("old")})
+    assert ours.state["user:apis"] == holding("old")
+    await write(service, theirs, {"user:apis": holding("old", "a")})
+    await write(service, ours, {"user:apis": holding("old", "b")})
+    assert await stored(service, "user:apis") == holding("old", "a", "b")
+
+
 def through_json(session):
     return Session.model_validate_json(session.model_dump_json())
 

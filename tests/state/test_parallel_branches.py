@@ -6,13 +6,16 @@ import json
 import pytest
 from google.adk.agents import BaseAgent, LlmAgent, ParallelAgent
 from google.adk.events import Event, EventActions
+from google.adk.models import BaseLlm, LlmResponse
 from google.adk.tools import AgentTool
 from google.adk.workflow import START, JoinNode, Workflow
 from google.genai import types
 from pydantic import BaseModel
 from support.agents import Replies
-from support.helpers import SESSION, USER, write
+from support.helpers import SESSION, USER, eventually, write
 from support.parallel import calling, outcome
+
+from redis_sessions import StateConflictError
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 ITEMS = ["latte", "bagel", "latte"]
@@ -55,6 +58,52 @@ async def test_branches_keep_each_others_changes(backend, kind):
         root = Workflow(name="all", edges=[(START, tuple(map(node, names)), JoinNode(name="j"))])
     state = await outcome(backend, root, conflicts={"n": "add"})
     assert (sorted(state["user:cart"]), state["n"]) == (list("aaaabb"), 6)
+
+
+@pytest.mark.parametrize("start", [[], 0])
+async def test_a_branch_that_reads_in_a_task_of_its_own(simple, start):
+    service, both_have_read = simple.service(), asyncio.Barrier(2)
+
+    async def load(state):
+        return state["k"]
+
+    async def add(item: str, tool_context):
+        (value,) = await asyncio.gather(load(tool_context.state))
+        await both_have_read.wait()
+        if item == "b":
+            await eventually(has_a_change)
+        tool_context.state["k"] = value + (1 if start == 0 else [item])
+
+    async def has_a_change():
+        return (await service.get_session(**SESSION)).state["k"]
+
+    branches = [calling([(add, {"item": name})], name=name) for name in "ab"]
+    root, policy = (
+        ParallelAgent(name="all", sub_agents=branches),
+        {"k": "add"} if start == 0 else {},
+    )
+    state = await outcome(simple, root, {"k": start}, conflicts=policy)
+    assert state["k"] == (2 if start == 0 else ["a", "b"])
+
+
+async def test_branches_assign_a_key_that_a_finished_branch_had_read(simple):
+    service, both_are_here = simple.service(), asyncio.Barrier(2)
+
+    async def look(tool_context):
+        return tool_context.state["k"]
+
+    async def assign(number: int, tool_context):
+        await eventually(has_looked)
+        await both_are_here.wait()
+        tool_context.state["k"] = number
+
+    async def has_looked():
+        events = (await service.get_session(**SESSION)).events
+        return any(each.author == "r" and each.is_final_response() for each in events)
+
+    writers = [calling(*[[(assign, {"number": n})]] * 2, name=f"w{n}") for n in (1, 2)]
+    root = ParallelAgent(name="all", sub_agents=[calling([(look, {})], name="r"), *writers])
+    assert (await outcome(simple, root, {"k": 0}))["k"] in (1, 2)
 
 
 async def test_a_branchs_late_event_does_not_undo_another_sessions_change(simple, wire):
@@ -120,27 +169,56 @@ async def test_the_children_of_agent_tools_keep_each_others_items(simple):
     assert sorted((await outcome(simple, asking_thrice(child)))["cart"]) == ["a", "b", "c"]
 
 
+@pytest.mark.parametrize("start", [{}, {"cart": {"items": [], "total": 0}}])
+async def test_the_children_of_agent_tools_are_refused_where_an_item_would_be_lost(simple, start):
+    all_have_read = asyncio.Barrier(3)
+
+    async def add(callback_context):
+        cart = callback_context.state.get("cart", {"items": [], "total": 0})
+        await all_have_read.wait()
+        items = [*cart["items"], callback_context.user_content.parts[0].text]
+        callback_context.state["cart"] = {"items": items, "total": cart["total"] + 3}
+
+    child = LlmAgent(name="child", model=Replies(), before_agent_callback=add)
+    with pytest.raises(StateConflictError, match=r"may have read it.*merge=cart"):
+        await outcome(simple, asking_thrice(child), start)
+
+
 class Plan(BaseModel):
     steps: list[str]
 
 
+class AsksItsChild(BaseLlm):
+    model: str = "asks"
+
+    async def generate_content_async(self, llm_request, stream=False):
+        has_asked = llm_request.contents[-1].parts[0].function_response
+        call = types.Part.from_function_call(name="inner", args={"request": "plan"})
+        yield LlmResponse(content=types.ModelContent("done" if has_asked else [call]))
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
 @pytest.mark.parametrize(
     ("schema", "outputs"),
     [(Plan, [{"steps": [name, "serve"]} for name in "xyz"]), (int, [1, 2, 3])],
 )
-async def test_structured_outputs_of_an_agent_tool_are_not_mixed(simple, schema, outputs):
+async def test_structured_outputs_of_an_agent_tool_are_not_mixed(
+    simple, schema, outputs, is_nested
+):
     all_are_here = asyncio.Barrier(3)
 
     async def wait(callback_context, llm_request):
         await all_are_here.wait()
 
     child = LlmAgent(
-        name="child",
+        name="inner" if is_nested else "child",
         model=Replies(replies=[*map(json.dumps, outputs)]),
         output_key="answer",
         output_schema=schema,
         before_model_callback=wait,
     )
+    if is_nested:
+        child = LlmAgent(name="child", model=AsksItsChild(), tools=[AgentTool(child)])
     assert (await outcome(simple, asking_thrice(child)))["answer"] in outputs
 
 
