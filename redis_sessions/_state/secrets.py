@@ -2,6 +2,7 @@
 
 import json
 import operator
+import re
 from typing import Any
 
 from google.adk.auth.auth_credential import AuthCredential, AuthCredentialTypes
@@ -30,6 +31,13 @@ _PARTS_OF_A_CREDENTIAL = frozenset(
     for spelling in (name, field.alias)
 )
 _STATE_FIELDS = frozenset({"state", "stateDelta", "state_delta"})
+_ERROR_FIELDS = frozenset(
+    {"error", "detail", "errorMessage", "error_message", "errorDetails", "error_details"}
+)
+_TRACE_FIELDS = frozenset({"attributes", "logs"})
+_FROM_A_QUOTED_SECRET_ON = re.compile(
+    rf"""['"](?:{"|".join(_PREFIXES)})[^'"]*['"]\s*:.*""", re.DOTALL
+)
 _SIGNS = tuple(
     sign.encode()
     for sign in (
@@ -60,25 +68,37 @@ def _int_or_digits(digits: str) -> int | str:
         return digits
 
 
-def without_secret_state(value: Any, *, is_state: bool = False) -> Any:
-    """For a client, which still needs the rest of a login request. ADK redacts that itself."""
+def without_secret_state(value: Any, *, may_quote: bool = False) -> Any:
+    """For a client, which still needs the rest of a login request. ADK redacts that itself.
+
+    `may_quote` is for an error or a trace, whose text may have a dict of the state written out.
+    """
+    if may_quote and type(value) is str:
+        return _FROM_A_QUOTED_SECRET_ON.sub(MASK, value)
     if type(value) is list:
-        return [without_secret_state(item) for item in value]
+        return [without_secret_state(item, may_quote=may_quote) for item in value]
     if type(value) is not dict:
         return value
     return {
-        key: _span_attribute(item)
-        if key.startswith(_adk.SPAN_ATTRIBUTE_PREFIX)
-        else without_secret_state(item, is_state=key in _STATE_FIELDS)
+        key: _field_without_secrets(key, item, may_quote)
         for key, item in value.items()
-        if not (is_secret(key, item) if is_state else _names_a_secret(key))
+        if not _names_a_secret(key)
     }
+
+
+def _field_without_secrets(name: str, value: Any, may_quote: bool) -> Any:
+    if name.startswith(_adk.SPAN_ATTRIBUTE_PREFIX):
+        return _span_attribute(value)
+    if name in _STATE_FIELDS and type(value) is dict:  # what stays is whole, as it may be sent back
+        return {key: item for key, item in value.items() if not is_secret(key, item)}
+    may_quote = may_quote or name in _ERROR_FIELDS or name in _TRACE_FIELDS
+    return without_secret_state(value, may_quote=may_quote)
 
 
 def _span_attribute(text: Any) -> Any:
     """The development UI's traces have whole events, as JSON inside a string."""
     try:
-        return json.dumps(without_secret_state(parse_json(text)))
+        return json.dumps(without_secret_state(parse_json(text), may_quote=True))
     except (TypeError, ValueError):
         return MASK if isinstance(text, str) and may_mention_secrets(text.encode()) else text
 

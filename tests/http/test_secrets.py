@@ -1,5 +1,6 @@
 """No reply and no stream holds a secret."""
 
+import json
 import uuid
 
 import httpx
@@ -78,7 +79,22 @@ async def test_the_development_uis_traces():
     async with http_server(*command) as client:
         await client.post(f"{USER}/sessions", json={"sessionId": "s1"})
         await client.post("/run", json=run_request("hi", appName="keeper"))
-        check((await client.get("/dev/apps/keeper/debug/trace/session/s1")).text)
+        traces = (await client.get("/dev/apps/keeper/debug/trace/session/s1")).text
+        check(traces)
+        assert "The guest: {'name': 'Ada', ********" in traces
+
+
+async def test_an_error_that_quotes_a_value(service):
+    session, quoted = "/apps/varied/users/ada/sessions/s1", {"name": SHOWN, "secret:pin": "hunter2"}
+    await service.create_session(**SESSION | {"app_name": "varied"})
+    async with served(service) as client:
+        for text in repr(quoted), json.dumps(quoted):
+            request = run_request(f"quote {text.encode().hex()}", appName="varied")
+            check((await client.post("/run_sse", json=request)).text)
+            runs = await client.get(f"{session}/runs")
+            check(runs.text)
+            check((await client.get(f"{session}/runs/{runs.json()[0]['id']}/events")).text)
+            check((await client.get(session)).text)
 
 
 async def test_a_file_and_a_teams_own_route_are_left_alone():

@@ -36,4 +36,6 @@ class Keeper(LlmAgent):
         yield Event(author=self.name, invocation_id=ctx.invocation_id, actions=actions)
 
 
-root_agent = Keeper(name="keeper", model=Model(), tools=[keep, show])
+root_agent = Keeper(
+    name="keeper", model=Model(), instruction="The guest: {profile?}", tools=[keep, show]
+)

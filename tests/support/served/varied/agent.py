@@ -22,6 +22,10 @@ class Varied(BaseAgent):
                 raise RuntimeError("out of milk")
             case ["fail", *words]:
                 raise OSError(" ".join(words))
+            case ["quote", encoded]:
+                text = f"Not a profile: {bytes.fromhex(encoded).decode()}"
+                yield say("trying", error_code="ValueError", error_message=text)
+                raise ValueError(text)
             case ["config"]:
                 config = ctx.run_config
                 tier = getattr(config, "service_tier", None)
