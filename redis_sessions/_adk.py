@@ -24,7 +24,7 @@ from google.adk.events import Event
 from google.adk.memory import BaseMemoryService
 from google.adk.plugins import PluginManager
 from google.adk.runners import Runner
-from google.adk.sessions import BaseSessionService, Session
+from google.adk.sessions import BaseSessionService, Session, State
 from google.genai import types
 
 if TYPE_CHECKING:
@@ -115,6 +115,18 @@ def session_in_use() -> Session | None:
     for value in _locals_on_call_stack():
         if isinstance(value, InvocationContext | ReadonlyContext):
             return value.session
+    return None
+
+
+def state_in_use() -> State | None:
+    """The one through which a Session's dict is being used. Each call and callback has its own."""
+    frame = inspect.currentframe()
+    for _ in range(10):  # only our own frames lie between, and the whole stack is slow to walk
+        if (frame := frame and frame.f_back) and frame.f_globals.get(
+            "__name__"
+        ) == State.__module__:
+            found = frame.f_locals.get("self")
+            return found if isinstance(found, State) else None
     return None
 
 

@@ -61,6 +61,7 @@ class Readings:
     def __init__(self, live: Any, readers: Iterable[Writer]) -> None:
         self.current = Value(live)
         self._by_writer: dict[Writer, Reading] = {}
+        self._set_aside: dict[Writer, Reading] = {}
         self._offers: dict[Writer, _Offer] = {}
         for each in readers:
             self.note_read(each, is_by_name=False)
@@ -89,6 +90,10 @@ class Readings:
         """Its own reading, or else one that a task or a thread may have made on its behalf."""
         if own := self.own(writer):
             return own
+        for each, reading in (self._by_writer | self._set_aside).items():
+            if reading.since == "read" and each.has_left_its_call and each.serves_this_call:
+                reading.since = "lent"
+                return reading
         others = {
             each: reading for each, reading in self._by_writer.items() if each not in not_from
         }
@@ -172,19 +177,16 @@ class Readings:
 
     def forget_finished(self, *, with_offers: bool) -> bool:
         """Returns whether anything is left. `with_offers` is false while branches go on."""
-        if not with_offers:
-            self._pass_readings_up()
+        # The tool or callback that a finished task has read for may be in another branch.
+        self._set_aside = {
+            writer: each
+            for writer, each in (self._set_aside | self._by_writer).items()
+            if not with_offers and each.since == "read" and writer.has_left_its_call
+        }
         self._by_writer = {w: r for w, r in self.running().items() if not r.is_provisional}
         if with_offers:
             self._offers = {w: each for w, each in self._offers.items() if w.is_running}
-        return bool(self._by_writer or self._offers)
-
-    def _pass_readings_up(self) -> None:
-        """A task that has finished may have read for a tool that is still to write."""
-        for writer, reading in [*self._by_writer.items()]:
-            caller = next((each for each in writer.ancestors if each.is_running), None)
-            if caller and reading.since == "read" and not writer.is_running:
-                self._by_writer.setdefault(caller, reading)
+        return bool(self._by_writer or self._offers or self._set_aside)
 
     def forget_offers(self) -> None:
         self._offers.clear()

@@ -5,14 +5,18 @@ import threading
 import weakref
 from contextvars import ContextVar
 
+from .. import _adk
+
 
 class Writer:
     """One task, or one call in a thread. ADK gives each tool call and each branch its own."""
 
-    __slots__ = ("_life", "_place", "ancestors")
+    __slots__ = ("_call", "_life", "_place", "ancestors")
 
     def __init__(self, place: object, life: object, parent: "Writer | None") -> None:
         self._place, self._life = weakref.ref(place), weakref.ref(life)
+        call = _adk.state_in_use()
+        self._call = (lambda: None) if call is None else weakref.ref(call)
         self.ancestors: tuple[Writer, ...] = (
             (parent, *(each for each in parent.ancestors if each.is_running)) if parent else ()
         )
@@ -34,6 +38,15 @@ class Writer:
     def is_running(self) -> bool:
         life = self._life()
         return life is not None and not (isinstance(life, asyncio.Task) and life.done())
+
+    @property
+    def has_left_its_call(self) -> bool:
+        """It has finished, and the tool or callback whose state it used may still be going."""
+        return not self.is_running and self._call() is not None
+
+    @property
+    def serves_this_call(self) -> bool:
+        return self._call() is _adk.state_in_use()
 
     @property
     def is_thread(self) -> bool:

@@ -60,30 +60,45 @@ async def test_branches_keep_each_others_changes(backend, kind):
     assert (sorted(state["user:cart"]), state["n"]) == (list("aaaabb"), 6)
 
 
-@pytest.mark.parametrize("start", [[], 0])
-async def test_a_branch_that_reads_in_a_task_of_its_own(simple, start):
-    service, both_have_read = simple.service(), asyncio.Barrier(2)
+@pytest.mark.parametrize("first", "ab")
+@pytest.mark.parametrize("kind", ["tools", "callbacks", "nodes"])
+async def test_branches_that_read_in_tasks_of_their_own(simple, kind, first):
+    service, both_have_read, a_has_read = simple.service(), asyncio.Barrier(2), asyncio.Event()
 
     async def load(state):
-        return state["k"]
+        return state["cart"], state["n"]
 
     async def add(item: str, tool_context):
-        (value,) = await asyncio.gather(load(tool_context.state))
-        await both_have_read.wait()
         if item == "b":
+            await a_has_read.wait()
+        cart, count = await asyncio.create_task(load(tool_context.state))
+        a_has_read.set()
+        await both_have_read.wait()
+        if item != first:
             await eventually(has_a_change)
-        tool_context.state["k"] = value + (1 if start == 0 else [item])
+        tool_context.state.update({"cart": [*cart, item], "n": count + 1})
 
     async def has_a_change():
-        return (await service.get_session(**SESSION)).state["k"]
+        return (await service.get_session(**SESSION)).state["n"]
 
-    branches = [calling([(add, {"item": name})], name=name) for name in "ab"]
-    root, policy = (
-        ParallelAgent(name="all", sub_agents=branches),
-        {"k": "add"} if start == 0 else {},
-    )
-    state = await outcome(simple, root, {"k": start}, conflicts=policy)
-    assert state["k"] == (2 if start == 0 else ["a", "b"])
+    def branch(name):
+        async def node(ctx):
+            await add(name, ctx)
+
+        async def callback(callback_context):
+            await add(name, callback_context)
+
+        node.__name__ = name
+        if kind == "callbacks":
+            return calling(name=name, after_agent_callback=callback)
+        return node if kind == "nodes" else calling([(add, {"item": name})], name=name)
+
+    if kind == "nodes":
+        root = Workflow(name="all", edges=[(START, tuple(map(branch, "ab")), JoinNode(name="j"))])
+    else:
+        root = ParallelAgent(name="all", sub_agents=[*map(branch, "ab")])
+    state = await outcome(simple, root, {"cart": [], "n": 0}, conflicts={"n": "add"})
+    assert (sorted(state["cart"]), state["n"]) == (["a", "b"], 2)
 
 
 async def test_branches_assign_a_key_that_a_finished_branch_had_read(simple):
