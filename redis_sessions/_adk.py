@@ -122,9 +122,8 @@ def state_in_use() -> State | None:
     """The one through which a Session's dict is being used. Each call and callback has its own."""
     frame = inspect.currentframe()
     for _ in range(10):  # only our own frames lie between, and the whole stack is slow to walk
-        if (frame := frame and frame.f_back) and frame.f_globals.get(
-            "__name__"
-        ) == State.__module__:
+        frame = frame and frame.f_back
+        if frame and frame.f_globals.get("__name__") == State.__module__:
             found = frame.f_locals.get("self")
             return found if isinstance(found, State) else None
     return None

@@ -81,8 +81,10 @@ class _Copier:
         if result == "kept" and file != self._last_kept_file:
             self._last_kept_file = file
             what = f"Kept the store's own {entity}, which differs."
-            if entity.was_copied:
-                what = f"Left {entity}, which was copied before, and deleted from the store since."
+            if entity.was_offered:
+                what = (
+                    f"Left {entity}, which the store has deleted or replaced since an earlier run."
+                )
             warn(f"{what} No later version was copied.")
         return result
 

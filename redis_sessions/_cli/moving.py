@@ -85,10 +85,9 @@ async def migrate(
         agents_dir=agents_dir,
         archive=from_archive,
     ) as source:
-        importer = Importer(backend, dry_run)
-        await copy_in(source, importer, as_json)
+        await copy_in(source, Importer(backend, dry_run), as_json)
         if isinstance(source, Folders) and not dry_run:
-            source.note_copied(importer.artifacts.kept)
+            source.note_copied()
 
 
 @click.command("import")

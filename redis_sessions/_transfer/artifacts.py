@@ -12,7 +12,7 @@ from .._codec.values import canonical
 from .._state.secrets import without_secrets
 from .._store import scan
 from .._store.keys import Owner
-from .model import ArtifactEntity, MismatchError, Result, Unreadable, VersionIds
+from .model import ArtifactEntity, MismatchError, Result, Unreadable
 
 
 async def artifacts_of(
@@ -61,8 +61,7 @@ class ArtifactImporter:
         self._backend = backend
         self._dry_run = dry_run
         self._store = ArtifactStore(backend, backend.options.max_artifact_bytes)
-        self._previous: dict[VersionIds, Result] = {}
-        self.kept: set[VersionIds] = set()
+        self._previous: dict[tuple[object, ...], Result] = {}
 
     def check(self, entity: ArtifactEntity) -> tuple[File, types.Part, Details]:
         """Raises ValueError for what the store would refuse."""
@@ -81,16 +80,14 @@ class ArtifactImporter:
         return file, part, details
 
     async def put(self, entity: ArtifactEntity) -> Result:
-        before = entity._replace(version=entity.version - 1).ids
-        result = self._previous.get(before) if entity.version else "unchanged"
+        ids = entity.app, entity.user, entity.session, entity.name
+        result = self._previous.get((*ids, entity.version - 1)) if entity.version else "unchanged"
         self._previous = {}
         if result is None:
             raise ValueError("The version before it was not copied")
         if result != "kept":
             result = await self._put(entity)
-        if result == "kept":
-            self.kept.add(entity.ids)
-        self._previous = {entity.ids: result}
+        self._previous = {(*ids, entity.version): result}
         return result
 
     async def _put(self, entity: ArtifactEntity) -> Result:
@@ -98,7 +95,7 @@ class ArtifactImporter:
         entity = entity._replace(part=document_of(part))
         is_written = False
         if not (present := await _read(self._store, file, entity.version)):
-            if entity.was_copied:
+            if entity.was_offered:
                 return "kept"
             if self._dry_run:
                 return "copied"

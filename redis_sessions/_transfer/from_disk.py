@@ -8,7 +8,7 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import AsyncIterator, Container, Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from google.adk.artifacts.file_artifact_service import FileArtifactVersion
@@ -20,7 +20,7 @@ from .._backend import Backend
 from .._codec.events import document_of
 from .._codec.values import plain
 from .left_on_disk import Tree, tree_above
-from .model import ArtifactEntity, Unreadable, VersionIds, cause_of
+from .model import ArtifactEntity, Unreadable, cause_of
 
 logger = logging.getLogger("redis_sessions")
 
@@ -71,20 +71,17 @@ class Folders:
     def __init__(self, trees: list[Tree], target: Backend) -> None:
         self._target = target
         self._max_bytes = target.options.max_artifact_bytes
-        self._new: dict[Tree, dict[str, VersionIds | None]] = {
-            tree: dict.fromkeys(tree.versions() - tree.record_of(target).keys()) for tree in trees
-        }
-        """The versions that no earlier run has copied, with their ids once they are read."""
+        self._versions = {tree: tree.versions() for tree in trees}
 
-    def note_copied(self, kept: Container[VersionIds | None]) -> None:
-        for tree, versions in self._new.items():
-            tree.record(self._target, {each: ids not in kept for each, ids in versions.items()})
+    def note_copied(self) -> None:
+        for tree, versions in self._versions.items():
+            tree.record(self._target, versions)
 
     async def count_sessions(self) -> int:
         return 0
 
     async def entities(self) -> AsyncIterator[ArtifactEntity | Unreadable]:
-        for tree in self._new:
+        for tree in self._versions:
             errors: list[OSError] = []
             for folder, inside, _ in os.walk(tree.path, onerror=errors.append):
                 inside.sort()
@@ -115,10 +112,8 @@ class Folders:
             part = document_of(self._part(path / folder.name, metadata))
             details = metadata.create_time, metadata.mime_type, plain(metadata.custom_metadata)
             entity = ArtifactEntity(app, ids["user"], ids["session"], name, version, part, *details)
-            if tree.record_of(self._target).get(on_disk := tree.version_at(path)):
-                entity = entity._replace(was_copied=True)
-            else:
-                self._new[tree][on_disk] = entity.ids
+            if tree.version_at(path) in tree.record_of(self._target):
+                entity = entity._replace(was_offered=True)
             yield from _fillers(range(expected, version), entity)
             yield entity
             expected = version + 1

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from .._backend import Backend
@@ -25,11 +25,10 @@ class Tree:
         self.path = path
         self.app = app
         self._record_file = path.with_name("copied-to-redis.json")
-        self._by_store: dict[str, dict[str, bool]] = {}
-        """For each version that `migrate` has met, whether it was copied, or the store's kept."""
+        self._by_store: dict[str, set[str]] = {}
         with contextlib.suppress(OSError, ValueError, TypeError):
             stored = dict(json.loads(self._record_file.read_bytes()))
-            self._by_store = {store: dict(versions) for store, versions in stored.items()}
+            self._by_store = {store: set(versions) for store, versions in stored.items()}
 
     @property
     def stores(self) -> Iterable[str]:
@@ -51,15 +50,15 @@ class Tree:
             identity.update((folder / "metadata.json").read_bytes())
         return identity.hexdigest()[:32]
 
-    def record_of(self, store: Backend) -> Mapping[str, bool]:
-        return self._by_store.get(name_of(store), {})
+    def record_of(self, store: Backend) -> set[str]:
+        return self._by_store.get(name_of(store), set())
 
-    def record(self, store: Backend, versions: Mapping[str, bool]) -> None:
+    def record(self, store: Backend, versions: set[str]) -> None:
         if not self.path.as_posix().endswith(_APPS) or store.client.endpoint.kind == "embedded":
             return
-        self._by_store.setdefault(name_of(store), {}).update(versions)
+        self._by_store.setdefault(name_of(store), set()).update(versions)
         try:
-            self._record_file.write_text(json.dumps(self._by_store))
+            self._record_file.write_text(json.dumps(self._by_store, default=sorted))
         except OSError as error:
             logger.warning("The files are copied, but `serve` will not know that: %s", error)
 
@@ -73,7 +72,7 @@ def name_of(store: Backend) -> str:
 def uncopied_trees(agents_dir: Path, store: Backend) -> list[Tree]:
     paths = (path for depth in range(4) for path in agents_dir.glob("*/" * depth + _APPS))
     trees = [*map(Tree, paths), *tree_above(agents_dir)]
-    return [tree for tree in trees if tree.versions() - tree.record_of(store).keys()]
+    return [tree for tree in trees if tree.versions() - tree.record_of(store)]
 
 
 def tree_above(folder: Path) -> list[Tree]:

@@ -44,9 +44,6 @@ class StateEntity(NamedTuple):
         return f"the state of {user}app {self.app!r}"
 
 
-VersionIds = tuple[str, str, str | None, str, int]
-
-
 class ArtifactEntity(NamedTuple):
     """One version of a file, as stored. A source gives a file's versions together, from 0 up."""
 
@@ -60,12 +57,8 @@ class ArtifactEntity(NamedTuple):
     mime_type: str | None
     custom_metadata: dict[str, Any]
     lacks_secrets: bool = False
-    was_copied: bool = False
-    """By an earlier run. If the store lacks it now, then someone has deleted it."""
-
-    @property
-    def ids(self) -> VersionIds:
-        return self.app, self.user, self.session, self.name, self.version
+    was_offered: bool = False
+    """To this store, by an earlier run. If the store lacks it now, someone has deleted it."""
 
     def __str__(self) -> str:
         session = "" if self.session is None else f"session {self.session!r} of "

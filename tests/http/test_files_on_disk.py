@@ -100,7 +100,7 @@ async def test_running_the_command_again_brings_back_no_erased_user(server, agen
         await save(disk, "1 tea", user_id=user)
         counts, warnings = await bring_in(server.url, agents)
         assert counts == tally(copied=1, unchanged=number, kept=1)
-        assert "deleted from the store since" in warnings
+        assert "deleted or replaced since" in warnings
         assert await receipt_in(server.url, user_id=user) == "1 tea"
         assert await receipt_in(server.url) is None
 
@@ -121,8 +121,11 @@ async def test_a_file_that_was_deleted_and_saved_again_is_noticed(server, agents
     await save(disk, "two")
     counts, warnings = await bring_in(server.url, agents)
     assert counts == tally(kept=1) and "which differs" in warnings
-    async with RedisArtifactService(server.url) as artifacts:
-        await artifacts.delete_artifact(**RECEIPT)
+    async with RedisSessionService(server.url) as service:
+        await service.delete_user(**USER)
+    await cli(server.url, "migrate", "--from", agents)
+    assert await receipt_in(server.url) is None
+    (agents / "cafe/.adk/artifacts/copied-to-redis.json").unlink()
     await cli(server.url, "migrate", "--from", agents)
     assert await receipt_in(server.url) == "two"
 
