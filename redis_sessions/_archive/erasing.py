@@ -20,12 +20,11 @@ async def erase(archive: Archive, owner: Owner, *, has_ever_archived: bool) -> N
         if has_ever_archived:
             async for copies in listed(archive.backend, owner):
                 noted.append(await unneeded(archive.backend, copies, erases=True))
-        if any(noted) or (archive.has_table and owner.session is None):
+        is_in_use = archive.has_table or (has_ever_archived and await _lists_copies(archive, owner))
+        if any(noted) or (is_in_use and owner.session is None):
             await _unlist_deleted(archive, noted, await _delete_rows(archive, owner))
-        elif archive.has_table:
+        elif is_in_use:
             await _look_for_unlisted_rows(archive, owner)
-        elif has_ever_archived and owner.session is None and await _is_in_use(archive, owner):
-            archive.table("Its app has an archive, which may have rows that Redis has forgotten")
     except StoreUnavailableError as error:
         raise StoreUnavailableError(
             "It is deleted from Redis, but its rows in the archive are not erased yet, so delete "
@@ -51,13 +50,13 @@ async def copies_in_table(archive: Archive, owner: Owner) -> list[Copy]:
     return [Copy(keys.session_named(owner.app, each.member.encode()), each.id) for each in stored]
 
 
-async def _is_in_use(archive: Archive, user: Owner) -> bool:
-    """A team that has left its archive lists no copies any more."""
-    return bool(await anext(listed(archive.backend, archive.backend.owner(user.app)), None))
+async def _lists_copies(archive: Archive, owner: Owner) -> bool:
+    """For any session of the owner's app. A team that has left its archive has none."""
+    return bool(await anext(listed(archive.backend, archive.backend.owner(owner.app)), None))
 
 
 async def _delete_rows(archive: Archive, owner: Owner) -> set[str]:
-    table, deleted = archive.table("It has rows in an archive"), set[str]()
+    table, deleted = archive.table("It may have rows in an archive"), set[str]()
     # A new session with the same id may have been archived already.
     copies = await unneeded(archive.backend, await copies_in_table(archive, owner))
     ids = [copy.id for copy in copies]

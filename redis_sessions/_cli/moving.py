@@ -85,9 +85,12 @@ async def migrate(
         agents_dir=agents_dir,
         archive=from_archive,
     ) as source:
-        await copy_in(source, Importer(backend, dry_run), as_json)
+        importer = Importer(backend, dry_run)
         if isinstance(source, Folders) and not dry_run:
-            source.note_copied()
+            with source.recording(importer.artifacts.offered):
+                await copy_in(source, importer, as_json)
+        else:
+            await copy_in(source, importer, as_json)
 
 
 @click.command("import")

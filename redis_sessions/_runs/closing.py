@@ -20,7 +20,7 @@ from .recovery.trail import STATUS_KEY, Trail
 
 logger = logging.getLogger("redis_sessions")
 
-_STATE_REFUSED = "This call ran, but none of its changes to the state were stored: {problem}"
+_STATE_REFUSED = "This call ran, but none of its changes to the state were stored{but}: {problem}"
 
 
 class UnfinishedText:
@@ -110,7 +110,13 @@ class Results:
             await self._append(event)
         except (StateConflictError, StoreFullError) as error:
             (real,) = event.get_function_responses()
-            told = {"result": real.response, "error": _STATE_REFUSED.format(problem=error.problem)}
+            others = (
+                each.actions.state_delta for each in self._events.values() if each is not event
+            )
+            shared = sorted(event.actions.state_delta.keys() & set[str]().union(*others))
+            but = f", except perhaps to {shared}, which a parallel call also set" if shared else ""
+            refusal = _STATE_REFUSED.format(but=but, problem=error.problem)
+            told = {"result": real.response, "error": refusal}
             without_state = open_calls.response_event(
                 call.event, [real.model_copy(update={"response": told})]
             )

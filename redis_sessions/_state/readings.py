@@ -168,7 +168,8 @@ class Readings:
         is_found = responses > 1 and is_contested and is_container(value)
         for writer, each in offers.items():
             if (responses or not each.may_be_spent) and _equal(each.value, value):
-                del offers[writer]
+                if responses <= 1:  # if a folded event is refused, its results come one by one
+                    del offers[writer]
                 is_found = True
                 break
         for writer, each in offers.items():

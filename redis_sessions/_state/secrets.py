@@ -31,12 +31,15 @@ _PARTS_OF_A_CREDENTIAL = frozenset(
     for spelling in (name, field.alias)
 )
 _STATE_FIELDS = frozenset({"state", "stateDelta", "state_delta"})
-_ERROR_FIELDS = frozenset(
-    {"error", "detail", "errorMessage", "error_message", "errorDetails", "error_details"}
+_QUOTING_FIELDS = frozenset(
+    {
+        *("error", "detail", "errorMessage", "error_message", "errorDetails", "error_details"),
+        *("attributes", "logs", "response"),
+    }
 )
-_TRACE_FIELDS = frozenset({"attributes", "logs"})
+"""Of errors, traces and tools' results, whose text may have a dict of the state written out."""
 _FROM_A_QUOTED_SECRET_ON = re.compile(
-    rf"""['"](?:{"|".join(_PREFIXES)})[^'"]*['"]\s*:.*""", re.DOTALL
+    rf"""([{{,]\s*)['"](?:{"|".join(_PREFIXES)})[^'"]*['"]\s*:.*""", re.DOTALL
 )
 _SIGNS = tuple(
     sign.encode()
@@ -69,12 +72,9 @@ def _int_or_digits(digits: str) -> int | str:
 
 
 def without_secret_state(value: Any, *, may_quote: bool = False) -> Any:
-    """For a client, which still needs the rest of a login request. ADK redacts that itself.
-
-    `may_quote` is for an error or a trace, whose text may have a dict of the state written out.
-    """
+    """For a client, which still needs the rest of a login request. ADK redacts that itself."""
     if may_quote and type(value) is str:
-        return _FROM_A_QUOTED_SECRET_ON.sub(MASK, value)
+        return _FROM_A_QUOTED_SECRET_ON.sub(rf"\1{MASK}", value)
     if type(value) is list:
         return [without_secret_state(item, may_quote=may_quote) for item in value]
     if type(value) is not dict:
@@ -91,8 +91,7 @@ def _field_without_secrets(name: str, value: Any, may_quote: bool) -> Any:
         return _span_attribute(value)
     if name in _STATE_FIELDS and type(value) is dict:  # what stays is whole, as it may be sent back
         return {key: item for key, item in value.items() if not is_secret(key, item)}
-    may_quote = may_quote or name in _ERROR_FIELDS or name in _TRACE_FIELDS
-    return without_secret_state(value, may_quote=may_quote)
+    return without_secret_state(value, may_quote=may_quote or name in _QUOTING_FIELDS)
 
 
 def _span_attribute(text: Any) -> Any:

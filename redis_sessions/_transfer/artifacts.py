@@ -62,6 +62,8 @@ class ArtifactImporter:
         self._dry_run = dry_run
         self._store = ArtifactStore(backend, backend.options.max_artifact_bytes)
         self._previous: dict[tuple[object, ...], Result] = {}
+        self.offered: set[str] = set()
+        """The `on_disk` of each version that has not failed."""
 
     def check(self, entity: ArtifactEntity) -> tuple[File, types.Part, Details]:
         """Raises ValueError for what the store would refuse."""
@@ -88,6 +90,7 @@ class ArtifactImporter:
         if result != "kept":
             result = await self._put(entity)
         self._previous = {(*ids, entity.version): result}
+        self.offered.add(entity.on_disk)
         return result
 
     async def _put(self, entity: ArtifactEntity) -> Result:

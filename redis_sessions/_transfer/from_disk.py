@@ -73,9 +73,16 @@ class Folders:
         self._max_bytes = target.options.max_artifact_bytes
         self._versions = {tree: tree.versions() for tree in trees}
 
-    def note_copied(self) -> None:
-        for tree, versions in self._versions.items():
-            tree.record(self._target, versions)
+    @contextlib.contextmanager
+    def recording(self, offered: set[str]) -> Iterator[None]:
+        """Around the copying. If that fails, only the versions in `offered` are recorded."""
+        is_complete = False
+        try:
+            yield
+            is_complete = True
+        finally:
+            for tree, versions in self._versions.items():
+                tree.record(self._target, versions if is_complete else versions & offered)
 
     async def count_sessions(self) -> int:
         return 0
@@ -112,10 +119,10 @@ class Folders:
             part = document_of(self._part(path / folder.name, metadata))
             details = metadata.create_time, metadata.mime_type, plain(metadata.custom_metadata)
             entity = ArtifactEntity(app, ids["user"], ids["session"], name, version, part, *details)
-            if tree.version_at(path) in tree.record_of(self._target):
-                entity = entity._replace(was_offered=True)
+            on_disk = tree.version_at(path)
+            entity = entity._replace(was_offered=on_disk in tree.record_of(self._target))
             yield from _fillers(range(expected, version), entity)
-            yield entity
+            yield entity._replace(on_disk=on_disk)
             expected = version + 1
 
     def _part(self, path: Path, metadata: FileArtifactVersion) -> types.Part:

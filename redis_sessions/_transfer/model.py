@@ -57,6 +57,8 @@ class ArtifactEntity(NamedTuple):
     mime_type: str | None
     custom_metadata: dict[str, Any]
     lacks_secrets: bool = False
+    on_disk: str = ""
+    """Its name in the record of a folder's copied files."""
     was_offered: bool = False
     """To this store, by an earlier run. If the store lacks it now, someone has deleted it."""
 

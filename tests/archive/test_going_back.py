@@ -123,10 +123,12 @@ async def test_rm_erases_a_session_that_only_the_archive_knows(server, service, 
 
 
 async def test_a_user_is_not_called_erased_without_the_archive_that_the_app_uses(
-    server, service, database
+    server, service, database, caplog
 ):
     await archived_since_a_snapshot_of_another_user(server, service)
     async with RedisSessionService(server.url) as without_archive:
+        await without_archive.delete_session(**SESSION)
+        assert "the archive could not confirm" in caplog.text
         with pytest.raises(StoreUnavailableError, match=r"not erased yet.*has no archive"):
             await without_archive.delete_user(**USER)
         await service.delete_user(**USER)

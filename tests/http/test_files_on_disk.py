@@ -105,6 +105,16 @@ async def test_running_the_command_again_brings_back_no_erased_user(server, agen
         assert await receipt_in(server.url) is None
 
 
+async def test_nor_does_a_run_after_one_that_partly_failed(server, agents, disk):
+    await save(disk, "1 latte")
+    await save(disk, "x" * 5000, user_id="bob")
+    await cli(f"{server.url}?max_artifact_bytes=4096", "migrate", "--from", agents, status=1)
+    async with RedisSessionService(server.url) as service:
+        await service.delete_user(**USER)
+    assert (await bring_in(server.url, agents))[0] == tally(copied=1, kept=1)
+    assert await receipt_in(server.url) is None
+
+
 async def test_a_copy_to_another_redis_does_not_count(server, agents, disk):
     await save(disk, "1 latte")
     with Server() as trial:

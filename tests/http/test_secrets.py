@@ -5,6 +5,8 @@ import uuid
 
 import httpx
 import pytest
+from google.adk.events import Event
+from google.genai import types
 from support.agents import http_server, run_request
 from support.helpers import SESSION, write
 from support.serving import AGENTS, message, served
@@ -95,6 +97,18 @@ async def test_an_error_that_quotes_a_value(service):
             check(runs.text)
             check((await client.get(f"{session}/runs/{runs.json()[0]['id']}/events")).text)
             check((await client.get(session)).text)
+
+
+async def test_a_tools_result_is_cut_only_where_it_quotes_a_dict(simple):
+    service, advice = simple.service(), "Write 'secret:pin': to hide a key, then restart."
+    result = {"detail": advice, "guidance": f"It failed on { {'a': 1, 'secret:pin': 'hunter2'} }"}
+    content = types.UserContent(types.Part.from_function_response(name="help", response=result))
+    session = await service.create_session(**KEEPER)
+    await service.append_event(session, Event(author="keeper", content=content))
+    async with served(service) as client:
+        (event,) = (await client.get(S1)).json()["events"]
+    shown = event["content"]["parts"][0]["functionResponse"]["response"]
+    assert shown == {"detail": advice, "guidance": "It failed on {'a': 1, ********"}
 
 
 async def test_a_file_and_a_teams_own_route_are_left_alone():

@@ -123,6 +123,37 @@ async def test_finished_calls_that_changed_one_key_keep_each_others_changes(
     assert state == {"left": {}, "n": 2, "app:n": 1}
 
 
+@pytest.mark.parametrize("ending", ["refund", "fail"])
+async def test_calls_keep_each_others_changes_when_adks_own_append_is_refused(
+    service, shop, cart, ending
+):
+    gate = shop.hold(ending)
+    other = await service.create_session(**USER, session_id="other", state={"app:n": 0})
+    all_have_read = asyncio.Barrier(3)
+
+    def adding(item, *, counts=False):
+        async def tool(tool_context):
+            items = tool_context.state.get("cart", [])
+            await all_have_read.wait()
+            tool_context.state["cart"] = [*items, item]
+            if counts:
+                tool_context.state["app:n"] += 1
+
+        tool.__name__ = item
+        return tool
+
+    tools = {"tools": [*cart["tools"], adding("bun"), adding("jam", counts=True), adding("tea")]}
+    async with shop.replica(service, noting_results(shop, tools)) as runs:
+        run = await start(runs, f"bun jam tea {ending}")
+        await shop.reaching("after a tool", 3)
+        await write(service, other, {"app:n": other.state["app:n"] + 1})
+        gate.set()
+        assert (await end_of(runs, run)).status == "failed"
+    responses, state = await responses_in(service)
+    assert (sorted(state["cart"]), state["app:n"]) == (["bun", "jam", "tea"], 1)
+    assert "except perhaps to ['cart']" in responses["jam"]["error"]
+
+
 async def test_a_state_conflict_loses_no_result_and_no_other_calls_state(service, shop, cart):
     gate = shop.hold("refund")
     other = await service.create_session(**USER, session_id="other", state={"app:n": 0})
