@@ -9,7 +9,7 @@ from redis_sessions import RedisSessionService
 
 class Backend:
     def __init__(self, url, admins, partitions=1):
-        self.prefix = f"t{uuid.uuid4().hex[:8]}"
+        self.prefix = f"t{uuid.uuid4().hex[:7]}0"  # must not end in "ada", which tests look for
         self.url = f"{url}?prefix={self.prefix}&partitions={partitions}"
         self.partitions = partitions
         self.is_embedded = url.startswith("embedded")
