@@ -8,11 +8,15 @@ from google.adk.agents.invocation_context import InvocationContext
 from google.adk.auth import AuthCredential
 from google.adk.events import Event
 from google.adk.tools.agent_tool import AgentTool
+from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
 from .. import _adk
 from .records import TEMP_PREFIX
 from .secrets import is_token_cache, is_whole_credential
+
+CallName = tuple[str | None, str | None]
+"""A tool call's branch and id. Some models give calls in two branches the same id."""
 
 
 def is_adks_own(key: str, value: Any) -> bool:
@@ -84,6 +88,19 @@ def _is_reply(event: Event, value: Any) -> bool:
 
 def count_results(event: Event) -> int:
     return sum(bool(part.function_response) for part in _parts(event))
+
+
+def calls_answered_by(event: Event) -> set[CallName]:
+    results = (part.function_response for part in _parts(event))
+    return {(event.branch, each.id) for each in results if each}
+
+
+def call_in_progress() -> CallName | None:
+    """It is not known in a task or a thread that the tool has started."""
+    context = next(_adk.on_call_stack(ToolContext), None)
+    if context is None or context.function_call_id is None:
+        return None
+    return context.branch, context.function_call_id
 
 
 def may_end_a_turn(event: Event) -> bool:

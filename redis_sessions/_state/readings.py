@@ -2,10 +2,11 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from .adk_writes import CallName
 from .combine import is_number
 from .merge import MISSING, identity
 from .writers import Writer
@@ -51,8 +52,9 @@ class _Offer:
     """What a writer set, until the event that carries it is appended."""
 
     value: Any
+    call: CallName | None
     may_be_spent: bool = False
-    """ADK has since folded parallel calls into one event, and this may have been among them."""
+    """An append since may have stored or replaced it, so only a tool's result can carry it now."""
 
 
 class Readings:
@@ -146,10 +148,10 @@ class Readings:
             values.insert(0, own.values[0])
         self._by_writer[writer] = Reading(values, has_read, "written")
 
-    def offer(self, writer: Writer, ours: Any) -> None:
+    def offer(self, writer: Writer, ours: Any, call: CallName | None) -> None:
         for each in writer.ancestors:
             self._offers.pop(each, None)
-        self._offers[writer] = _Offer(ours)
+        self._offers[writer] = _Offer(ours, call)
 
     def has_offer_beside(self, writer: Writer) -> bool:
         return not all(map(writer.is_related_to, self._offers))
@@ -176,21 +178,30 @@ class Readings:
             each.may_be_spent |= responses > 1 and not writer.is_running
         return is_found
 
-    def forget_finished(self, *, with_offers: bool) -> bool:
-        """Returns whether anything is left. `with_offers` is false while branches go on."""
-        # The tool or callback that a finished task has read for may be in another branch.
+    def forget_finished(self, *, is_in_branch: bool, answered: Set[CallName]) -> bool:
+        """After an append. Returns whether anything is left.
+
+        A finished writer counts while branches go on, and until its parallel calls' results come.
+        """
+        is_over = bool(answered) and not is_in_branch
         self._set_aside = {
             writer: each
             for writer, each in (self._set_aside | self._by_writer).items()
-            if not with_offers and each.since == "read" and writer.has_left_its_call
+            if not is_over and each.since == "read" and writer.has_left_its_call
         }
         self._by_writer = {w: r for w, r in self.running().items() if not r.is_provisional}
-        if with_offers:
-            self._offers = {w: each for w, each in self._offers.items() if w.is_running}
+        self._offers = {
+            writer: each
+            for writer, each in self._offers.items()
+            if writer.is_running or not (is_over or each.call in answered)
+        }
+        for writer, each in self._offers.items():
+            each.may_be_spent |= not (is_in_branch or writer.is_running)
         return bool(self._by_writer or self._offers or self._set_aside)
 
-    def forget_offers(self) -> None:
-        self._offers.clear()
+    def note_offers_replaced(self) -> None:
+        for each in self._offers.values():
+            each.may_be_spent = True
 
 
 def likeliest_base(values: Sequence[Value], ours: Any) -> Value:

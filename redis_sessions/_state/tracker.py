@@ -118,7 +118,7 @@ class Tracker:
             readings.replace(value, [*writer.ancestors, *related])
             readings.note_accounted_for(ours)
             readings.note_write(writer, ours, has_read=has_read)
-            readings.offer(writer, ours)
+            readings.offer(writer, ours, adk_writes.call_in_progress())
             return value
 
         return record
@@ -173,7 +173,7 @@ class Tracker:
             authors = readers if event.branch else [appender]
             followers = [each for each in readers if all(map(each.is_related_to, authors))]
             readings.replace(plan.value, readers if plan.kind == "assignment" else followers)
-            readings.forget_offers()
+            readings.note_offers_replaced()
             if not event.branch and (own := readings.own(appender)):
                 readings.note_write(appender, event.actions.state_delta[key], has_read=own.has_read)
         if not (readings and readings.is_relied_on):
@@ -181,12 +181,13 @@ class Tracker:
         return plan.value
 
     def forget_finished(self, event: Event) -> None:
-        """After each append. Only an event in a branch can have others still to come beside it."""
+        """After each append."""
+        answered = adk_writes.calls_answered_by(event)
         self._copiers = {each for each in self._copiers if each.is_running}
         self._keys = {
             key: readings
             for key, readings in self._keys.items()
-            if readings.forget_finished(with_offers=not event.branch)
+            if readings.forget_finished(is_in_branch=bool(event.branch), answered=answered)
         }
 
     def may_refresh(self, key: str) -> bool:
