@@ -8,15 +8,11 @@ from google.adk.agents.invocation_context import InvocationContext
 from google.adk.auth import AuthCredential
 from google.adk.events import Event
 from google.adk.tools.agent_tool import AgentTool
-from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
 from .. import _adk
 from .records import TEMP_PREFIX
 from .secrets import is_token_cache, is_whole_credential
-
-CallName = tuple[str | None, str | None]
-"""A tool call's branch and id. Some models give calls in two branches the same id."""
 
 
 def is_adks_own(key: str, value: Any) -> bool:
@@ -71,7 +67,7 @@ def _is_reply(event: Event, value: Any) -> bool:
     """ADK does not mark an `output_key`, so it is known by its value."""
     if event.output is not None and value is event.output and count_results(event):
         return True  # a task's result
-    parts = _parts(event) if event.author != "user" else []
+    parts = parts_of(event) if event.author != "user" else []
     texts = [part.text for part in parts if isinstance(part.text, str) and not part.thought]
     if not texts:
         return False
@@ -87,30 +83,17 @@ def _is_reply(event: Event, value: Any) -> bool:
 
 
 def count_results(event: Event) -> int:
-    return sum(bool(part.function_response) for part in _parts(event))
-
-
-def calls_answered_by(event: Event) -> set[CallName]:
-    results = (part.function_response for part in _parts(event))
-    return {(event.branch, each.id) for each in results if each}
-
-
-def call_in_progress() -> CallName | None:
-    """It is not known in a task or a thread that the tool has started."""
-    context = next(_adk.on_call_stack(ToolContext), None)
-    if context is None or context.function_call_id is None:
-        return None
-    return context.branch, context.function_call_id
+    return sum(bool(part.function_response) for part in parts_of(event))
 
 
 def may_end_a_turn(event: Event) -> bool:
     if event.author == "user" and event.content is not None:
         return False
     waits = event.actions.skip_summarization or event.long_running_tool_ids
-    return bool(waits) or not any(p.function_call or p.function_response for p in _parts(event))
+    return bool(waits) or not any(p.function_call or p.function_response for p in parts_of(event))
 
 
-def _parts(event: Event) -> list[types.Part]:
+def parts_of(event: Event) -> list[types.Part]:
     """ADK's own methods fail on content that was assigned past pydantic's checks. We store it."""
     parts = getattr(event.content, "parts", None)
     return [each for each in parts if isinstance(each, types.Part)] if type(parts) is list else []

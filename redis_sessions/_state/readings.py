@@ -2,11 +2,10 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence, Set
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .adk_writes import CallName
 from .combine import is_number
 from .merge import MISSING, identity
 from .writers import Writer
@@ -46,13 +45,18 @@ class Reading:
     is_provisional: bool = False
     """It only looked at what its own tasks have set, as ADK does after each tool."""
 
+    @property
+    def may_serve_its_call(self) -> bool:
+        """So may a write: ADK answers the call's next read from the delta, unseen by us."""
+        return self.since in ("read", "written")
+
 
 @dataclass(slots=True)
 class _Offer:
     """What a writer set, until the event that carries it is appended."""
 
     value: Any
-    call: CallName | None
+    round: int
     may_be_spent: bool = False
     """An append since may have stored or replaced it, so only a tool's result can carry it now."""
 
@@ -69,7 +73,8 @@ class Readings:
             self.note_read(each, is_by_name=False)
 
     def note_read(self, writer: Writer, *, is_by_name: bool) -> None:
-        is_own = any(map(writer.is_related_to, self._offers))
+        offering = (each for each, offer in self._offers.items() if not offer.may_be_spent)
+        is_own = any(map(writer.is_related_to, offering))
         reading = self._by_writer.setdefault(writer, Reading([], is_provisional=is_own))
         if not is_own:
             reading.has_read, reading.is_provisional = True, False
@@ -93,7 +98,7 @@ class Readings:
         if own := self.own(writer):
             return own
         for each, reading in (self._by_writer | self._set_aside).items():
-            if reading.since == "read" and each.has_left_its_call and each.serves_this_call:
+            if reading.may_serve_its_call and each.has_left_its_call and each.serves_this_call:
                 reading.since = "lent"
                 return reading
         others = {
@@ -148,60 +153,61 @@ class Readings:
             values.insert(0, own.values[0])
         self._by_writer[writer] = Reading(values, has_read, "written")
 
-    def offer(self, writer: Writer, ours: Any, call: CallName | None) -> None:
+    def offer(self, writer: Writer, ours: Any, round: int) -> None:
         for each in writer.ancestors:
             self._offers.pop(each, None)
-        self._offers[writer] = _Offer(ours, call)
+        self._offers[writer] = _Offer(ours, round)
 
     def has_offer_beside(self, writer: Writer) -> bool:
         return not all(map(writer.is_related_to, self._offers))
 
-    @property
-    def has_offers(self) -> bool:
-        return bool(self._offers)
+    def has_offers(self, since_round: int) -> bool:
+        return any(each.round >= since_round for each in self._offers.values())
 
-    def take_offer(self, value: Any, responses: int) -> bool:
+    def take_offer(self, value: Any, responses: int, since_round: int) -> bool:
         """Whether `value`, in the delta of an event with so many tool results, was set by a writer.
 
         ADK folds parallel calls' deltas in the order of the calls, and copies them as it does.
         """
-        offers = self._offers
+        offers = {w: each for w, each in self._offers.items() if each.round >= since_round}
         is_contested = any(each.value is not self.current.held for each in offers.values())
         is_found = responses > 1 and is_contested and is_container(value)
         for writer, each in offers.items():
             if (responses or not each.may_be_spent) and _equal(each.value, value):
-                if responses <= 1:  # if a folded event is refused, its results come one by one
-                    del offers[writer]
-                is_found = True
+                # A result may repeat what a tool's own event had, or a fold that was refused.
+                each.may_be_spent = is_found = True
+                if responses == 1:
+                    del self._offers[writer]
                 break
         for writer, each in offers.items():
             each.may_be_spent |= responses > 1 and not writer.is_running
         return is_found
 
-    def forget_finished(self, *, is_in_branch: bool, answered: Set[CallName]) -> bool:
+    def note_offers_replaced(self, appender: Writer) -> None:
+        self._offers.pop(appender, None)
+        for each in self._offers.values():
+            each.may_be_spent = True
+
+    def forget_finished(self, *, is_in_branch: bool, open_round: int | None) -> bool:
         """After an append. Returns whether anything is left.
 
         A finished writer counts while branches go on, and until its parallel calls' results come.
         """
-        is_over = bool(answered) and not is_in_branch
+        are_events_to_come = is_in_branch or open_round is not None
         self._set_aside = {
             writer: each
             for writer, each in (self._set_aside | self._by_writer).items()
-            if not is_over and each.since == "read" and writer.has_left_its_call
+            if are_events_to_come and each.may_serve_its_call and writer.has_left_its_call
         }
         self._by_writer = {w: r for w, r in self.running().items() if not r.is_provisional}
+        for writer, each in self._offers.items():
+            each.may_be_spent |= not (is_in_branch or writer.is_running)
         self._offers = {
             writer: each
             for writer, each in self._offers.items()
-            if writer.is_running or not (is_over or each.call in answered)
+            if not each.may_be_spent or (open_round is not None and open_round <= each.round)
         }
-        for writer, each in self._offers.items():
-            each.may_be_spent |= not (is_in_branch or writer.is_running)
         return bool(self._by_writer or self._offers or self._set_aside)
-
-    def note_offers_replaced(self) -> None:
-        for each in self._offers.values():
-            each.may_be_spent = True
 
 
 def likeliest_base(values: Sequence[Value], ours: Any) -> Value:

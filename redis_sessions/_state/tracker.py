@@ -16,6 +16,7 @@ from .merge import MISSING
 from .policies import Policies, WriteKind
 from .readings import Readings, Value, is_container, likeliest_base
 from .revision import Seen
+from .rounds import Rounds
 from .writers import Writer
 
 
@@ -54,6 +55,7 @@ class Tracker:
         self.policies = policies
         self._has_read_all = has_read_all
         self._keys: dict[str, Readings] = {}
+        self._rounds = Rounds()
         self._read: set[str] = set()
         """The keys that some writer has read by name."""
         self._copiers: set[Writer] = set()
@@ -118,7 +120,7 @@ class Tracker:
             readings.replace(value, [*writer.ancestors, *related])
             readings.note_accounted_for(ours)
             readings.note_write(writer, ours, has_read=has_read)
-            readings.offer(writer, ours, adk_writes.call_in_progress())
+            readings.offer(writer, ours, self._rounds.note_write())
             return value
 
         return record
@@ -140,8 +142,9 @@ class Tracker:
             has_overwritten=bool(pending and pending.has_overwritten),
             was_offered=True,
         )
-        is_of_tool = bool(responses) and readings.has_offers
-        if readings.take_offer(ours, responses):
+        since_round = self._rounds.first_carried_by(event)
+        is_of_tool = bool(responses) and readings.has_offers(since_round)
+        if readings.take_offer(ours, responses, since_round):
             return offered._replace(value=live, replaces_offer=live is not ours)
         if is_of_tool:  # ADK has converted it, or a plugin has changed it
             return offered
@@ -173,7 +176,7 @@ class Tracker:
             authors = readers if event.branch else [appender]
             followers = [each for each in readers if all(map(each.is_related_to, authors))]
             readings.replace(plan.value, readers if plan.kind == "assignment" else followers)
-            readings.note_offers_replaced()
+            readings.note_offers_replaced(appender)
             if not event.branch and (own := readings.own(appender)):
                 readings.note_write(appender, event.actions.state_delta[key], has_read=own.has_read)
         if not (readings and readings.is_relied_on):
@@ -182,12 +185,13 @@ class Tracker:
 
     def forget_finished(self, event: Event) -> None:
         """After each append."""
-        answered = adk_writes.calls_answered_by(event)
+        self._rounds.note_appended(event)
+        open_round = self._rounds.oldest_open
         self._copiers = {each for each in self._copiers if each.is_running}
         self._keys = {
             key: readings
             for key, readings in self._keys.items()
-            if readings.forget_finished(is_in_branch=bool(event.branch), answered=answered)
+            if readings.forget_finished(is_in_branch=bool(event.branch), open_round=open_round)
         }
 
     def may_refresh(self, key: str) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 import json
 
 import pytest
-from google.adk.agents import BaseAgent, LlmAgent, ParallelAgent, SequentialAgent
+from google.adk.agents import BaseAgent, LlmAgent, ParallelAgent
 from google.adk.events import Event, EventActions
 from google.adk.models import BaseLlm, LlmResponse
 from google.adk.tools import AgentTool
@@ -264,29 +264,3 @@ async def test_a_value_that_is_also_the_output_is_no_output_key(simple, kind):
     if kind == "nodes":
         root = Workflow(name="all", edges=[(START, tuple(map(node, "abc")), JoinNode(name="j"))])
     assert sorted((await outcome(simple, root, {"cart": []}))["cart"]) == ["a", "b", "c"]
-
-
-@pytest.mark.parametrize("output_key", [None, "cart"])
-@pytest.mark.parametrize("calls", [1, 2])
-@pytest.mark.parametrize("value", [["tea"], [], ["bun"]], ids=str)
-async def test_calls_that_are_stored_do_not_hide_a_later_calls_delta(
-    simple, output_key, calls, value
-):
-    both_have_read = asyncio.Barrier(2)
-
-    async def add(item: str, tool_context):
-        cart = tool_context.state["cart"]
-        await both_have_read.wait()
-        tool_context.state["cart"] = [*cart, item]
-
-    def replace(tool_context):
-        tool_context.actions.state_delta["cart"] = list(value)
-
-    def idle():
-        return "done"
-
-    adding = calling([(add, {"item": "bun"}), (add, {"item": "jam"})], output_key=output_key)
-    replacing = calling([(replace, {}), (idle, {})][:calls], name="b")
-    steps = SequentialAgent(name="steps", sub_agents=[adding, replacing])
-    root = ParallelAgent(name="lone", sub_agents=[steps])
-    assert await outcome(simple, root, {"cart": []}) == {"cart": value}

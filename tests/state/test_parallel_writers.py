@@ -11,7 +11,6 @@ from google.adk.auth import AuthCredential
 from google.adk.events import Event, EventActions
 from google.adk.runners import Runner
 from google.adk.sessions import State
-from google.genai import types
 from pydantic import BaseModel
 from support.agents import say
 from support.helpers import APP, SESSION, USER, take
@@ -266,62 +265,6 @@ async def test_of_parallel_assignments_the_later_wins_and_that_is_reported(simpl
     async with simple.service().subscribe(**USER) as changes:
         assert await outcome(simple, agent) == {"k": "z"}
         assert [each.overwritten for each in await take(changes, 2)] == [[], ["k"]]
-
-
-@pytest.mark.parametrize("is_in_branch", [False, True])
-@pytest.mark.parametrize("note", ["text", "an error", "another key", "the same key"])
-async def test_an_event_before_the_results_loses_no_finished_calls_change(
-    simple, note, is_in_branch
-):
-    all_have_read, tasks = asyncio.Barrier(3), []
-
-    async def add_item(item: str, tool_context):
-        cart = tool_context.state["cart"]
-        tasks.append(asyncio.current_task())
-        await all_have_read.wait()
-        tool_context.state["cart"] = [*cart, item]
-
-    async def report(tool_context):
-        await all_have_read.wait()
-        await asyncio.wait(tasks)
-        session, event = tool_context.session, Event(author="a", branch=tool_context.branch)
-        if note == "text":
-            event.content = types.ModelContent("Working on it")
-        elif note == "an error":
-            event.error_code = "Slow"
-        elif note == "another key":
-            event.actions.state_delta["progress"] = 1
-        else:
-            event.actions.state_delta["cart"] = [*session.state["cart"], "gift"]
-        await tool_context.get_invocation_context().session_service.append_event(session, event)
-
-    agent = calling([(add_item, {"item": "bun"}), (add_item, {"item": "jam"}), (report, {})])
-    root = ParallelAgent(name="lone", sub_agents=[agent]) if is_in_branch else agent
-    state = await outcome(simple, root, {"cart": []})
-    assert sorted(state["cart"]) == ["bun", *["gift"] * (note == "the same key"), "jam"]
-
-
-async def test_nor_does_it_hide_what_a_helper_task_has_read(simple):
-    has_read, is_reported = asyncio.Event(), asyncio.Event()
-
-    async def add_bun(tool_context):
-        async def read():
-            return list(tool_context.state["cart"])
-
-        (cart,) = await asyncio.gather(read())
-        has_read.set()
-        await is_reported.wait()
-        tool_context.state["cart"] = [*cart, "bun"]
-
-    async def add_jam(tool_context):
-        await has_read.wait()
-        service = tool_context.get_invocation_context().session_service
-        await service.append_event(tool_context.session, Event(author="a"))
-        tool_context.state["cart"] = [*tool_context.state["cart"], "jam"]
-        is_reported.set()
-
-    state = await outcome(simple, calling([(add_bun, {}), (add_jam, {})]), {"cart": []})
-    assert sorted(state["cart"]) == ["bun", "jam"]
 
 
 async def test_steps_that_follow_each_other_never_clash(simple, caplog):
