@@ -1,12 +1,14 @@
 """Tells which tool calls' results may carry a write, by when the calls were asked for."""
 
+from collections.abc import Iterable
+
 from google.adk.events import Event
 from google.adk.tools.tool_context import ToolContext
 
 from .. import _adk
 from .adk_writes import parts_of
 
-_Call = tuple[str | None, str | None]
+_Call = tuple[str | None, str]
 """Its branch and id. Some models give calls in two branches the same id."""
 
 
@@ -24,9 +26,9 @@ class Rounds:
     def note_appended(self, event: Event) -> None:
         for call in _answered_by(event):
             self._of_open_calls.pop(call, None)
-        if calls := [part.function_call for part in parts_of(event) if part.function_call]:
+        if calls := _calls_in(event, (part.function_call for part in parts_of(event))):
             self._latest += 1
-            self._of_open_calls |= {(event.branch, each.id): self._latest for each in calls}
+            self._of_open_calls |= dict.fromkeys(calls, self._latest)
 
     def note_write(self) -> int:
         """Returns its round. A resumed call shows only now, as an earlier turn asked for it."""
@@ -40,5 +42,12 @@ class Rounds:
 
 
 def _answered_by(event: Event) -> list[_Call]:
-    results = (part.function_response for part in parts_of(event))
-    return [(event.branch, each.id) for each in results if each]
+    return _calls_in(event, (part.function_response for part in parts_of(event)))
+
+
+def _calls_in(event: Event, calls_or_results: Iterable[object]) -> list[_Call]:
+    """A field that was assigned past pydantic's checks may hold anything."""
+    names = ((event.branch, getattr(each, "id", None)) for each in calls_or_results)
+    return [
+        (branch, id) for branch, id in names if type(id) is str and isinstance(branch, str | None)
+    ]
