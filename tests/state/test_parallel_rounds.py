@@ -103,18 +103,14 @@ async def test_nor_when_the_calls_were_confirmed_in_a_later_turn(service):
     )
     runner = Runner(**APP, agent=agent, session_service=service)
     await service.create_session(**SESSION, state={"cart": []})
-    await say(runner, "go")
-    events = (await service.get_session(**SESSION)).events
+    events = await say(runner, "go")
     answers = [
         types.FunctionResponse(id=each.id, name=each.name, response={"confirmed": True})
         for event in events
         for each in event.get_function_calls()
         if each.name == "adk_request_confirmation"
     ]
-    message = types.UserContent([types.Part(function_response=each) for each in answers])
-    ids = {name: SESSION[name] for name in ("user_id", "session_id")}
-    async for _ in runner.run_async(**ids, new_message=message):
-        pass
+    await say(runner, [types.Part(function_response=each) for each in answers])
     assert sorted((await service.get_session(**SESSION)).state["cart"]) == ["bun", "jam"]
 
 
