@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-import resource
 import socket
-import subprocess
 from collections.abc import Awaitable, Callable
 
+import psutil
 from replicas import FOR_EVER, Conversation, Replica, ours, read_until
 from support.servers import HOST, Server
 from timing import Samples, interleave, timed
@@ -16,9 +15,6 @@ CHUNKS, CHUNK_BYTES = 20, 100_000
 
 async def redis_connections(server: Server, followers: int, sessions: int) -> int:
     """The most that a new replica has, while each follower gets a run from its start to its end."""
-    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    wanted = 8192 if hard_limit == resource.RLIM_INFINITY else min(8192, hard_limit)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard_limit))
     async with ours(server.url) as keeper, ours(server.url) as replica:
         talks = [await Conversation().create(keeper) for _ in range(sessions)]
         runs = [await talk.start(keeper, seconds=FOR_EVER) for talk in talks]
@@ -76,4 +72,4 @@ async def _follow(
 
 
 def _memory(replica: Replica) -> int:
-    return 1024 * int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(replica.process.pid)]))
+    return psutil.Process(replica.process.pid).memory_info().rss

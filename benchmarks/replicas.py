@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import uuid
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -28,10 +29,10 @@ def stock(url: str) -> Starting:
 
 
 class Conversation:
-    """A new session."""
+    """A new user's session."""
 
     def __init__(self) -> None:
-        self.ids = {"appName": "talker", "userId": "ada", "sessionId": uuid.uuid4().hex}
+        self.ids = {"appName": "talker", "userId": uuid.uuid4().hex, "sessionId": uuid.uuid4().hex}
         self.path = "/apps/{appName}/users/{userId}/sessions/{sessionId}".format(**self.ids)
 
     async def create(self, replica: Replica) -> Self:
@@ -40,29 +41,30 @@ class Conversation:
 
     async def start(self, replica: Replica, **reply: float) -> str:
         """Returns the run's path."""
-        response = await replica.post(f"{self.path}/runs", json=_body(**reply))
+        response = await replica.post(f"{self.path}/runs", json=message_for(**reply))
         return f"{self.path}/runs/{response.raise_for_status().json()['id']}"
 
     async def run_sse(self, replica: Replica, chunks: int) -> None:
-        response = await replica.post("/run_sse", json=self.ids | _body(chunks=chunks))
+        response = await replica.post("/run_sse", json=self.ids | message_for(chunks=chunks))
         assert response.raise_for_status().text.count('"partial":true') == chunks
 
 
 async def read_until(replica: Replica, run: str, wanted: str) -> None:
     """Follows a run until a line has this text."""
-    async with asyncio.timeout(120), contextlib.aclosing(_lines(replica, run)) as lines:
+    async with asyncio.timeout(120), contextlib.aclosing(lines_of(replica, run)) as lines:
         async for line in lines:
             if wanted in line:
                 return
     raise AssertionError(f"{run} ended without {wanted!r}")
 
 
-async def _lines(replica: Replica, run: str) -> AsyncIterator[str]:
+async def lines_of(replica: Replica, run: str) -> AsyncIterator[str]:
     async with replica.stream("GET", f"{run}/events") as response:
-        async for line in response.raise_for_status().aiter_lines():
+        async for line in response.raise_for_status().aiterlines_of():
             yield line
 
 
-def _body(chunks: float = 1, size: float = 16, seconds: float = 0) -> dict[str, Any]:
-    message = {"role": "user", "parts": [{"text": f"{chunks} {size} {seconds}"}]}
+def message_for(**reply: float) -> dict[str, Any]:
+    """`reply` is as the talker reads it."""
+    message = {"role": "user", "parts": [{"text": json.dumps(reply)}]}
     return {"newMessage": message, "streaming": True}

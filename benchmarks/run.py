@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import logging
+import resource
 import warnings
 from pathlib import Path
 
@@ -12,11 +13,12 @@ import counter
 import long_sessions
 import memory
 import runs
+import serving
 from support import postgres
 from support.helpers import processes
 from support.servers import Server
 
-PARTS = ("sessions", "runs", "memory", "artifacts", "long", "archive", "counter")
+PARTS = ("sessions", "serving", "runs", "memory", "artifacts", "long", "archive", "counter")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -31,6 +33,9 @@ if __name__ == "__main__":
         parser.error(postgres.INSTALL_HINT)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    sockets = 8192 if hard_limit == resource.RLIM_INFINITY else min(8192, hard_limit)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (sockets, hard_limit))
     processes.set_forkserver_preload(["support.preloaded"])
     with Server() as server:
         print(f"Redis {server.admin.info()['redis_version']}, {arguments.rounds} rounds\n")
@@ -43,6 +48,7 @@ if __name__ == "__main__":
         with Server() as server, postgres.postgres() as postgres_url:
             asyncio.run(archive.measure(server, postgres_url, arguments.rounds))
     on_redis_alone = {
+        "serving": serving,
         "runs": runs,
         "memory": memory,
         "artifacts": artifacts,
