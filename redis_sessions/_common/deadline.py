@@ -1,9 +1,10 @@
 """How long a call may go on, and how long each of its attempts may meet silence."""
 
+import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 # The slowest link that a large write is given time for.
 SLOWEST_BYTES_PER_SECOND = 256 * 1024
@@ -11,12 +12,12 @@ SLOWEST_BYTES_PER_SECOND = 256 * 1024
 # Every wait ends by the deadline. One that ends this much later was not held up by Redis.
 _STALL_SECONDS = 0.1
 _MOST_STALLS = 3
+# More than the turns of the event loop that it takes to connect and log in.
+_STEPS = 32
 
 
 class Deadline:
-    """Shared by all the requests of one call."""
-
-    __slots__ = ("_first_silence", "_silence", "_stalls", "at", "is_urgent", "stalled_seconds")
+    """Shared by all the requests of one call. It limits the wait for Redis, and not for us."""
 
     def __init__(
         self,
@@ -36,6 +37,14 @@ class Deadline:
         self._silence = silence
         self._first_silence = first_silence
         self._stalls = 0
+        self._seconds = seconds
+        self._at_in_queue: Callable[[], float] | None = None
+
+    @property
+    def counts_from(self) -> float:
+        """When it began, plus the time that it has been given back."""
+        at_in_queue = self._at_in_queue
+        return (at_in_queue() if at_in_queue else self.at) - self._seconds
 
     def left(self) -> float:
         """If the event loop was blocked past the deadline, the call gets one more attempt."""
@@ -54,5 +63,56 @@ class Deadline:
         yield
         self.at += time.monotonic() - began
 
+    async def wait_in_queue(self, granted: Awaitable[object], moved_at: Callable[[], float]) -> None:
+        """Behind other calls. Only the time since the queue last moved counts.
+
+        Raises TimeoutError, having cancelled `granted`.
+        """
+        left, loop = self.left(), asyncio.get_running_loop()
+        at_in_queue = self._at_in_queue = lambda: max(self.at, moved_at() + left)
+
+        def check() -> None:
+            nonlocal timer
+            self.at = at_in_queue()
+            if (seconds := self.left()) > 0:
+                timer = loop.call_later(seconds, check)
+            else:
+                timeout.reschedule(0)
+
+        timer = loop.call_later(left, check)
+        try:
+            async with asyncio.timeout(None) as timeout:
+                await granted
+        finally:
+            timer.cancel()
+            self.at, self._at_in_queue = at_in_queue(), None
+
     def silence(self, *, is_first: bool = False) -> float:
         return min(self.left(), self._silence, self._first_silence if is_first else math.inf)
+
+
+@contextlib.asynccontextmanager
+async def timeout_despite_lag(
+    seconds: float, deadline: Deadline | None = None
+) -> AsyncIterator[None]:
+    """For work that takes many turns of the event loop, each of which is slow on a busy one.
+
+    It counts in steps. What a step is late by does not count, nor against `deadline`.
+    """
+    loop, step = asyncio.get_running_loop(), seconds / _STEPS
+
+    def count(steps_left: int, due: float) -> None:
+        nonlocal timer
+        if deadline:
+            deadline.at += loop.time() - due
+        if steps_left:
+            timer = loop.call_later(step, count, steps_left - 1, loop.time() + step)
+        else:
+            timeout.reschedule(0)
+
+    timer = loop.call_later(step, count, _STEPS - 1, loop.time() + step)
+    try:
+        async with asyncio.timeout(None) as timeout:
+            yield
+    finally:
+        timer.cancel()

@@ -3,9 +3,12 @@
 import asyncio
 import os
 import threading
+import time
 import weakref
+from collections import deque
 from collections.abc import Hashable
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 from .deadline import Deadline
 from .errors import StoreUnavailableError
@@ -26,11 +29,24 @@ def _free_all() -> None:
         if mutex.locked():
             mutex.release()
     for locks in _keyed_locks:
-        locks._waiters.clear()
+        locks._queues.clear()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_free_all)
+
+
+@dataclass(slots=True)
+class _Queue:
+    """The calls that hold one key's lock, or wait for it."""
+
+    holder: Deadline
+    waiters: deque[tuple[Future[None], Deadline]] = field(default_factory=deque)
+    released_in_time_at: float = 0
+
+    def moved_at(self) -> float:
+        """The holder may itself be in a queue that moves."""
+        return max(self.released_in_time_at, self.holder.counts_from)
 
 
 class KeyedLocks:
@@ -38,43 +54,49 @@ class KeyedLocks:
 
     def __init__(self) -> None:
         self._mutex = new_mutex()
-        self._waiters: dict[Hashable, list[Future[None]]] = {}
+        self._queues: dict[Hashable, _Queue] = {}
         _keyed_locks.add(self)
 
     def hold(self, key: Hashable, deadline: Deadline) -> "_Hold":
         return _Hold(self, key, deadline)
 
     def is_held(self, key: Hashable) -> bool:
-        return key in self._waiters
+        return key in self._queues
 
     async def acquire(self, key: Hashable, deadline: Deadline) -> None:
         with self._mutex:
-            if key not in self._waiters:
-                self._waiters[key] = []
+            if (queue := self._queues.get(key)) is None:
+                self._queues[key] = _Queue(deadline)
                 return
             granted: Future[None] = Future()
-            self._waiters[key].append(granted)
+            queue.waiters.append((granted, deadline))
+
+        def moved_at() -> float:
+            return queue.released_in_time_at if queue.holder is deadline else queue.moved_at()
+
         try:
             # The holder can overrun its own deadline, if the process was paused.
-            waiting = asyncio.wrap_future(granted)
-            while not waiting.done():
-                if (left := deadline.left()) <= 0:
-                    raise StoreUnavailableError("It waited behind other calls until call_timeout")
-                await asyncio.wait([waiting], timeout=left)
-        except BaseException:
+            await deadline.wait_in_queue(asyncio.wrap_future(granted), moved_at)
+        except BaseException as error:
             if not granted.cancel():  # it was handed over just as we were cancelled
                 self.release(key)
+            if isinstance(error, TimeoutError):
+                cause = "It waited behind other calls until call_timeout"
+                raise StoreUnavailableError(cause) from None
             raise
 
     def release(self, key: Hashable) -> None:
         with self._mutex:
-            waiters = self._waiters.get(key)  # None in a forked child
-            while waiters:
-                granted = waiters.pop(0)
+            queue = self._queues.get(key)  # None in a forked child
+            while queue and queue.waiters:
+                granted, deadline = queue.waiters.popleft()
                 if granted.set_running_or_notify_cancel():
+                    if (now := time.monotonic()) < queue.holder.at:
+                        queue.released_in_time_at = now
+                    queue.holder = deadline
                     granted.set_result(None)
                     return
-            self._waiters.pop(key, None)
+            self._queues.pop(key, None)
 
 
 class _Hold:

@@ -11,7 +11,7 @@ from redis import exceptions as redis_errors
 from redis.backoff import EqualJitterBackoff
 
 from .._common import telemetry
-from .._common.deadline import SLOWEST_BYTES_PER_SECOND, Deadline
+from .._common.deadline import SLOWEST_BYTES_PER_SECOND, Deadline, timeout_despite_lag
 from .._common.errors import StoreUnavailableError
 from .._common.options import Options
 from . import failures, transport
@@ -183,14 +183,12 @@ class Client:
         # A new primary would explain any failure, so a further attempt asks for it again.
         address = None if request.attempt else self.topology.trusted_primary(request.slot)
         if address is None:
-            async with asyncio.timeout(request.deadline.left()):
+            async with timeout_despite_lag(request.deadline.left(), request.deadline):
                 address = await self.topology.primary(request.slot)
         pools = self._urgent_pools if request.deadline.is_urgent else self._pools
         node = await pools.node(address)
         if node.permits.locked():
-            # Time in the queue counts against the call, not against this attempt.
-            async with asyncio.timeout(request.deadline.left()):
-                await node.permits.acquire()
+            await request.deadline.wait_in_queue(node.permits.acquire(), lambda: node.answered_at)
         else:
             await node.permits.acquire()
         try:
@@ -204,6 +202,7 @@ class Client:
         self._reached = True
         if isinstance(reply, Exception):
             raise reply
+        node.answered_at = time.monotonic()
         return reply
 
     async def _use(
@@ -229,7 +228,7 @@ class Client:
         return reply
 
     async def _open(self, node: NodePool, address: Address, request: _Request) -> Connection:
-        async with asyncio.timeout(request.deadline.silence()):
+        async with timeout_despite_lag(request.deadline.silence(), request.deadline):
             connection = await transport.current().connect(self.endpoint, address)
         try:
             node.clock_offset = await self._handshake.run(

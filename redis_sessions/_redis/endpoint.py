@@ -122,7 +122,8 @@ class Endpoint:
         )
         where: dict[str, Any] = {"host": host, "port": port} if port else {"path": host}
         # The client times each attempt itself.
-        settings = {"protocol": 2, **self.settings, **where, "socket_timeout": None}
+        defaults = {"protocol": 2, "socket_connect_timeout": None}
+        settings = {**defaults, **self.settings, **where, "socket_timeout": None}
         if provider := settings.get("credential_provider"):
             settings["credential_provider"] = GuardedProvider(provider)
         return compat.new_connection(self.connection_class, settings)

@@ -17,6 +17,8 @@ class NodePool:
         """A call holds one for as long as it uses a connection."""
         self.clock_offset = 0.0
         """The server's clock less `time.monotonic()`, as the newest connection found it."""
+        self.answered_at = 0.0
+        """When a call last got the reply that it waited for."""
         self._idle: list[Connection] = []
         self._closed = False
 

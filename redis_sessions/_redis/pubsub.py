@@ -12,6 +12,7 @@ from redis.crc import key_slot
 from redis.exceptions import NoPermissionError, RedisError
 
 from .._common import tasks
+from .._common.deadline import timeout_despite_lag
 from . import transport
 from .client import Client
 from .transport import PubSubConnection
@@ -126,7 +127,7 @@ class _Subscriber:
         address = (None if attempt else topology.trusted_primary(slot)) or await topology.primary(
             slot
         )
-        async with asyncio.timeout(self._client.silence_seconds):
+        async with timeout_despite_lag(self._client.silence_seconds):
             connection = await transport.current().connect_pubsub(self._client.endpoint, address)
         try:
             async with asyncio.TaskGroup() as group:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from redis.exceptions import AuthenticationError, ConnectionError, RedisError
 
 from .._common import tasks
+from .._common.deadline import timeout_despite_lag
 from . import transport
 from .connection import Command
 from .endpoint import Address, Endpoint
@@ -119,7 +120,7 @@ class _Discovered(Topology):
 
     async def _ask(self, endpoint: Endpoint, informant: Address, *commands: Command) -> list[Any]:
         """Only the first command must succeed."""
-        async with asyncio.timeout(self._silence):
+        async with timeout_despite_lag(self._silence):
             connection = await transport.current().connect(endpoint, informant)
         try:
             replies = await connection.exchange(commands, self._silence)
