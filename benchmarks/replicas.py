@@ -60,7 +60,7 @@ async def read_until(replica: Replica, run: str, wanted: str) -> None:
 
 async def lines_of(replica: Replica, run: str) -> AsyncIterator[str]:
     async with replica.stream("GET", f"{run}/events") as response:
-        async for line in response.raise_for_status().aiterlines_of():
+        async for line in response.raise_for_status().aiter_lines():
             yield line
 
 

@@ -116,7 +116,9 @@ async def measure(server: Server, rounds: int) -> None:
         first = await interleave(crowds, repeats)
         async with ours(url) as other:
             await chunk_delays(one, other)
-            delays = Samples([d for _ in range(3 * repeats) for d in await chunk_delays(one, other)])
+            delays = Samples(
+                [d for _ in range(3 * repeats) for d in await chunk_delays(one, other)]
+            )
     overloads = {
         "By default": await overload(url, 1200),
         "With --max-runs 1200": await overload(url, 1200, "--max-runs", 1200),
@@ -126,22 +128,21 @@ async def measure(server: Server, rounds: int) -> None:
     def over_stock(shape: str) -> float:
         return costs[shape, "ours"]["server"] / costs[shape, "stock"]["server"]
 
+    def on_server(shape: str) -> list[str]:
+        times = (milliseconds(costs[shape, name]["server"]) for name in replicas)
+        return [shape, *times, f"{over_stock(shape):.2f}"]
+
+    def on_redis(shape: str) -> list[str]:
+        cost = costs[shape, "ours"]
+        figures = cost["scripts"], cost["network"] / 1e3, cost["messages"], cost["memory"] / 1e3
+        return [shape, milliseconds(cost["redis"]), *(f"{each:.1f}" for each in figures)]
+
     print_table(
-        ["A served turn", "Server CPU, ms", "ADK's server", "Ratio"],
-        (
-            [shape, *(milliseconds(costs[shape, name]["server"]) for name in replicas)]
-            + [f"{over_stock(shape):.2f}"]
-            for shape in SHAPES
-        ),
+        ["A served turn", "Server CPU, ms", "ADK's server", "Ratio"], map(on_server, SHAPES)
     )
     print_table(
-        ["Its cost to Redis", "Scripts", "CPU, ms", "Network, kB", "Messages", "Memory, kB"],
-        (
-            [shape, f"{c['scripts']:.1f}", milliseconds(c["redis"]), f"{c['network'] / 1e3:.1f}"]
-            + [f"{c['messages']:.1f}", f"{c['memory'] / 1e3:.1f}"]
-            for shape in SHAPES
-            for c in [costs[shape, "ours"]]
-        ),
+        ["Its cost to Redis", "CPU, ms", "Scripts", "Network, kB", "Messages", "Memory, kB"],
+        map(on_redis, SHAPES),
     )
     print_table(
         ["Delay", "ms"],

@@ -205,6 +205,10 @@ def watch_tool_threads(
             vars(pool).setdefault("submit", functools.partial(_submit, pool, note))
 
 
+def has_tool_threads() -> bool:
+    return _tool_pools() is not None
+
+
 def _submit(pool: Any, note: Callable[[Any], None], *call: Any) -> Any:
     note(future := type(pool).submit(pool, *call))
     return future
@@ -344,6 +348,25 @@ def before_remembering(
         await add(await prepare(session), *args, **options)
 
     vars(memory)["add_session_to_memory"] = add_session_to_memory
+
+
+def inline_context_propagation(app: "FastAPI") -> None:
+    """ADK's middleware only sets the trace context. It need not pass each chunk to another task."""
+    from starlette.middleware import Middleware
+    from starlette.requests import Request
+
+    def inline(inner: Any, dispatch: Any) -> Any:
+        async def serve(scope: Any, receive: Any, send: Any) -> None:
+            call = functools.partial(inner, scope, receive, send)
+            await (
+                dispatch(Request(scope), lambda _: call()) if scope["type"] == "http" else call()
+            )
+
+        return serve
+
+    for index, middleware in enumerate(app.user_middleware):
+        if getattr(middleware.kwargs.get("dispatch"), "__name__", "") == "context_propagation":
+            app.user_middleware[index] = Middleware(inline, middleware.kwargs["dispatch"])
 
 
 def expose_headers(app: "FastAPI", names: list[str]) -> None:

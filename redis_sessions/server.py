@@ -12,7 +12,9 @@ from starlette.middleware import Middleware
 
 from . import _adk
 from ._artifacts.service import RedisArtifactService
+from ._common.limits import check_count
 from ._common.options import seconds, wait_seconds
+from ._http.bodies import render
 from ._http.chat_routes import add_chat_routes
 from ._http.errors import add_error_handlers
 from ._http.health_routes import add_health_routes
@@ -24,7 +26,7 @@ from ._http.secrets import SecretsMiddleware
 from ._http.services import check_nothing_is_left_on_disk, service_uris
 from ._http.session_routes import AppendingRoutes, add_paging_routes
 from ._http.user_routes import add_user_routes
-from ._runs.model import OnBusy, Settings, check_on_busy
+from ._runs.model import MAX_RUNS, OnBusy, Settings, check_on_busy
 from ._sessions.compacted.partial import whole_session
 from ._sessions.service import RedisSessionService
 from ._sessions.store_service import StoreService
@@ -46,6 +48,8 @@ def create_app(
     on_busy: OnBusy = "enqueue",
     run_timeout: float | timedelta = 3600,
     repeatable_tools: Iterable[str] = (),
+    max_runs: int = MAX_RUNS,
+    tool_threads: int | None = None,
     **adk_options: Any,
 ) -> FastAPI:
     """Use it in place of ADK's `get_fast_api_app`. Like that app, it has no login.
@@ -64,6 +68,8 @@ def create_app(
         on_busy: What a run or a rewind does when its session has a turn under way.
         run_timeout: Seconds that a run may take, over all its attempts.
         repeatable_tools: Names or globs of tools that may run again after an interruption.
+        max_runs: With so many under way or waiting, this replica refuses a new run with a 429.
+        tool_threads: Run synchronous tools in a pool of so many threads, not on the event loop.
         **adk_options: For `get_fast_api_app`. `web` is False by default.
     """
     if not isinstance(service, RedisSessionService):
@@ -74,12 +80,21 @@ def create_app(
     check_on_busy(on_busy)
     if on_disconnect not in get_args(OnDisconnect):
         raise ValueError(f"on_disconnect must be one of {', '.join(get_args(OnDisconnect))}")
+    if tool_threads is not None and not _adk.has_tool_threads():
+        raise ValueError(
+            "This google-adk has no thread pool for tools. Upgrade it for tool_threads"
+        )
     settings = Settings.checked(
         repeatable_tools,
         lease=seconds("turn_lease", turn_lease),
         run_timeout=run_timeout,
         shutdown_grace=shutdown_grace,
-    )._replace(skip_compacted=skip_compacted)
+    )._replace(
+        skip_compacted=skip_compacted,
+        max_runs=check_count("max_runs", max_runs),
+        tool_threads=None if tool_threads is None else check_count("tool_threads", tool_threads),
+        render=render,
+    )
 
     backend = service._backend
     if archive:
@@ -129,6 +144,7 @@ def _extend(app: FastAPI, replica: Replica) -> None:
         Middleware(SecretsMiddleware, routes=routes),
         Middleware(RequestMiddleware, replica=replica, routes=routes, max_content_bytes=largest),
     ]
+    _adk.inline_context_propagation(app)
     _adk.expose_headers(app, ["X-Run-Id", "Link", "Retry-After"])
     _adk.wrap_lifespan(app, inner=replica.lifespan, last=[each.close for each in ours.values()])
     lend_runners(replica)

@@ -1,9 +1,10 @@
 #!lua
--- Records a new run, and puts its ticket at the end of the session's queue.
+-- Records a new run, and puts its ticket at the end of the session's queue. If that is empty, the
+-- run takes the turn at once, unless it may begin only on a replica whose caller is still there.
 -- Owner:   a session
--- Replies: {ok, run, 1 if there is an orphan} | {repeated, run, the same} | {other_body}
---          | {busy, the same} | {full, the same} | {missing}
-local ending = require 'runs/lib/ending'
+-- Replies: {ok, run, its claim or {}, 1 if there is an orphan} | {repeated, run, the same}
+--          | {other_body} | {busy, the same} | {full, the same} | {missing}
+local claim = require 'runs/lib/claim'
 local keyring = require 'lib/keyring'
 local ledger = require 'runs/lib/ledger'
 local rollback = require 'runs/lib/rollback'
@@ -11,10 +12,10 @@ local turn = require 'lib/turn'
 
 local refusal = keyring.refusal({})
 if refusal then return refusal end
-if not ledger.has_session then return { 'missing' } end
+if not ledger.birth then return { 'missing' } end
 
 local own = ledger.find('id:' .. args.id) -- an earlier sending of this request
-if own then return { 'ok', ledger.reply(own), ledger.has_orphan() } end
+if own then return { 'ok', ledger.reply(own), {}, ledger.has_orphan() } end
 -- Its run went with a session that had the same id.
 if request.earlier_reply then return { 'missing' } end
 local earlier = args.key ~= '' and ledger.find('key:' .. args.key)
@@ -36,9 +37,10 @@ elseif ahead > args.max_queued then
   return { 'full', ledger.has_orphan() }
 end
 for _, run in ipairs(unfinished) do
-  if is_replaced(run) then ending.cancel(run) end
+  if is_replaced(run) then require('runs/lib/ending').cancel(run) end
 end
 
+local is_free = #unfinished == 0 and redis.call('EXISTS', keys.turn) == 0
 local place = turn.next_place(ledger.last_place())
 turn.join(args.token, args.lease_ms, place)
 ledger.begin()
@@ -46,13 +48,14 @@ local header = ledger.header
 -- Stored, so that a process with other settings, such as the command line, sweeps nothing early.
 header.run_ttl, header.stream_ttl = args.run_ttl_ms, args.stream_ttl_ms
 header.count = header.count + 1
-header.queue = header.queue .. ' ' .. call.digits(header.count)
 local run = {
   id = args.id, number = header.count, status = 'queued', attempt = 1, accepted = call.now,
   ticket = args.token, place = place, key = args.key, body = args.body,
   can_move = args.can_move, can_start_elsewhere = args.can_start_elsewhere, written = 0,
   is_answer = args.is_answer, replication_id = rollback.replication_id(),
 }
+local has_turn = is_free and args.can_start_elsewhere and claim.try(run)
+header.queue = header.queue .. ' ' .. call.digits(run.number)
 ledger.store(run)
 ledger.put(run, 'request', args.request)
 redis.call('HSET', args.run_keys.runs, 'id:' .. run.id, call.digits(run.number))
@@ -62,4 +65,5 @@ end
 ledger.save()
 if #unfinished > 0 then turn.wake('status') end
 request.conclude('ok')
-return { 'ok', ledger.reply(run), ledger.has_orphan() }
+if has_turn then return { 'ok', ledger.reply(run), claim.reply(), 0 } end
+return { 'ok', ledger.reply(run), {}, ledger.has_orphan() }

@@ -4,6 +4,7 @@
 -- caller's own runs are no orphans.
 -- Owner:   a session
 -- Replies: {ok, run} | {none}
+local alerts = require 'runs/lib/alerts'
 local ending = require 'runs/lib/ending'
 local keyring = require 'lib/keyring'
 local ledger = require 'runs/lib/ledger'
@@ -52,6 +53,7 @@ for _, run in ipairs(ledger.unfinished()) do
     end
     ledger.save()
     turn.wake('status')
+    if run.started then alerts.send() end -- for its last replica, which may only be slow
     return { 'ok', ledger.reply(run) }
   end
 end

@@ -1,41 +1,21 @@
 #!lua flags=allow-oom
--- Gives a run the session's turn once its ticket is first, and no earlier run waits to be adopted.
+-- Asks for the session's turn, for a run that has had to wait or has been adopted.
 -- Owner:   a session
--- Replies: {ok, run, sealed request, sealed checkpoint, now, the session's birth} | {waiting}
+-- Replies: {ok, run, its claim, sealed request, sealed checkpoint} | {waiting}
 --          | {lost} if the run has ended, is gone or has another ticket
-local frames = require 'runs/lib/frames'
-local head = require 'lib/head'
+local claim = require 'runs/lib/claim'
 local ledger = require 'runs/lib/ledger'
-local rollback = require 'runs/lib/rollback'
 local turn = require 'lib/turn'
 
 local run = ledger.with_ticket(args.id, args.token)
 if not run then return { 'lost' } end
 
 if run.holder ~= args.token then
-  local last_holder = turn.holder()
   turn.allow_for_outage(args.outage_ms, args.lease_ms)
   turn.join(args.token, args.lease_ms, run.place)
-  if ledger.has_orphan(run.place) == 1 or not turn.take(args.token) then return { 'waiting' } end
-  -- If a turn that is no run came between, the session's newest events may be that one's.
-  run.is_undisturbed = not run.started or (run.is_undisturbed and last_holder == run.holder)
-  run.holder, run.replication_id = args.token, rollback.replication_id()
-  local open_since = tonumber(redis.call('HGET', keys.head, 'open_since') or '')
-  if run.started then
-    -- Counted before the replica reads anything, in case that is what kills it.
-    run.claims = (run.claims or run.attempt) + 1
-    run.attempt = math.min(run.claims, args.max_attempts)
-  else
-    run.earlier_open_since = open_since
-    run.status, run.started, run.first = 'running', call.now, ledger.header.frame + 1
-    run.events_before = head.event_count()
-    frames.add(run, 'start', cjson.encode(run))
-  end
-  -- Until the run says otherwise, the events from there on may have a call with no response.
-  redis.call('HSET', keys.head, 'open_since', open_since or run.events_before)
+  if not claim.try(run, args.max_attempts) then return { 'waiting' } end
   ledger.store(run)
   ledger.save()
-  turn.wake('frames')
 end
 local request_body, checkpoint = ledger.get(run, 'request'), ledger.get(run, 'checkpoint') or ''
-return { 'ok', ledger.reply(run), request_body, checkpoint, call.now, ledger.header.birth }
+return { 'ok', ledger.reply(run), claim.reply(), request_body, checkpoint }

@@ -1,8 +1,9 @@
 #!lua flags=allow-oom
 -- Gives a run its final status, and frees the turn.
 -- Owner:   a session
--- Replies: {ok} | {lost}
+-- Replies: {ok, run}, or with '' for a resend | {lost}
 local ending = require 'runs/lib/ending'
+local frames = require 'runs/lib/frames'
 local ledger = require 'runs/lib/ledger'
 local rollback = require 'runs/lib/rollback'
 local turn = require 'lib/turn'
@@ -13,7 +14,9 @@ if not run or rollback.is_proven(run, args.confirmed) then return { 'lost' } end
 if args.has_closed_calls then redis.call('HDEL', keys.head, 'open_since') end
 run.invocation_id = args.invocation_id or run.invocation_id
 run.error_types = args.error_types[1] and args.error_types
+if ledger.header.frame < args.last_frame then frames.close_for_holder(run) end
 ending.finish(run, args.status, args.error)
 ledger.save()
 turn.wake('status')
-return request.conclude('ok')
+request.conclude('ok')
+return { 'ok', ledger.reply(run) }

@@ -3,6 +3,7 @@
 -- lapse rather than freed: whoever takes it next must make the old holder's Sessions stale.
 -- Owner:   a session
 -- Replies: {ok} | {lost}
+local alerts = require 'runs/lib/alerts'
 local ledger = require 'runs/lib/ledger'
 local rollback = require 'runs/lib/rollback'
 local turn = require 'lib/turn'
@@ -22,6 +23,7 @@ if run then
   run.ticket = nil
   ledger.store(run)
   ledger.save()
+  alerts.send()
 end
 turn.wake('status')
 return { run and 'ok' or 'lost' }

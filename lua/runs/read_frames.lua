@@ -1,5 +1,6 @@
 #!lua flags=no-writes
 -- Reads the frames after a given one: of one run, or of the run under way and every later one.
+-- For a follower that is ahead of what an earlier holder stored, it reads on from that one's last.
 -- Owner:   a session
 -- Replies: {ok, the run or {}, the number of the frame before, entries, how many more follow,
 --           1 if there is an orphan} | {gone} | {no_runs} | {no_run}
@@ -9,7 +10,7 @@ local ledger = require 'runs/lib/ledger'
 
 local SLICE_ENTRIES, STEP = 512, 16
 
-if not ledger.has_session then return { 'missing' } end
+if not ledger.birth then return { 'missing' } end
 local header, stream = ledger.header, args.run_keys.frames
 local run = args.id and ledger.find('id:' .. args.id)
 if args.id and not run then return { 'no_run' } end
@@ -28,14 +29,19 @@ if not after then
   local first = run or ledger.unfinished()[1]
   after = first and first.started and first.first - 1 or header.frame
 end
-if args.after_token ~= '' then
+local left_in = args.after_token ~= '' and (run or ledger.find('id:' .. args.after_run))
+local holders_last = left_in and (left_in.last_frames or {})[args.after_token]
+if holders_last and after > holders_last and not left_in.may_be_rolled_back then
+  if holders_last == header.frame then return reply(after, {}) end
+  after = holders_last
+elseif args.after_token ~= '' then
   -- After a failover, another replica may have written other frames under the same numbers.
   local at = redis.call('XRANGE', stream, call.digits(after), call.digits(after))[1]
   if at and string.match(at[1], '%d+$') ~= args.after_token then return { 'gone' } end
 end
 local last = run and run.last or header.frame
 if run and after == run.last then return reply(after, {}) end
--- A failover has lost partial frames that the follower got. Their replica will send them again.
+-- The follower has got partial frames that their replica has yet to send, or to send again.
 local running = ledger.unfinished()[1]
 if after > last and running and running.holder == args.after_token and not (run and run.ended) then
   return reply(after, {})

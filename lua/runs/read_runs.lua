@@ -4,7 +4,7 @@
 -- Replies: {ok, runs, 1 if there is an orphan} | {missing} if there is no such session
 local ledger = require 'runs/lib/ledger'
 
-if not ledger.has_session then return { 'missing' } end
+if not ledger.birth then return { 'missing' } end
 
 local header, found = ledger.header, {}
 local function add(run)

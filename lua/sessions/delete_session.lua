@@ -28,5 +28,8 @@ if call.settings.user_ttl > 0 then
   retention.keep_user_data()
 end
 feed.publish()
-if had_runs then turn.wake('status') end -- so that they stop now
+if had_runs then -- so that they stop now
+  turn.wake('status')
+  require('runs/lib/alerts').send()
+end
 return request.conclude('ok', redis.call('HGET', keys.layout, 'archive'))

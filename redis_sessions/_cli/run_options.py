@@ -5,7 +5,7 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from .._runs.model import OnBusy
+from .._runs.model import MAX_RUNS, OnBusy
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,6 +39,20 @@ def run_options(command: F) -> F:
             multiple=True,
             metavar="GLOB",
             help="A tool that may run again after an interruption. Can be repeated.",
+        ),
+        click.option(
+            "--max-runs",
+            type=click.IntRange(1),
+            default=MAX_RUNS,
+            show_default=True,
+            metavar="N",
+            help="With so many runs under way or waiting, refuse new ones with a 429.",
+        ),
+        click.option(
+            "--tool-threads",
+            type=click.IntRange(1),
+            metavar="N",
+            help="Run synchronous tools in a pool of so many threads.",
         ),
     ]
     for option in reversed(options):

@@ -158,7 +158,7 @@ async def _follow(
             if frame is None:
                 say(("Following. Ctrl-C stops following, not the run.", "dim"), stderr=True)
             elif frame.kind != "start" or run_id is None:
-                _print_frame(session, frame, as_json)
+                _print_frame(session, frame.opened(), as_json)
 
 
 def _print_frame(session: Owner, frame: Frame, as_json: bool) -> None:

@@ -63,13 +63,18 @@ class Deadline:
         yield
         self.at += time.monotonic() - began
 
-    async def wait_in_queue(self, granted: Awaitable[object], moved_at: Callable[[], float]) -> None:
+    async def wait_in_queue(
+        self, granted: Awaitable[object], moved_at: Callable[[], float]
+    ) -> None:
         """Behind other calls. Only the time since the queue last moved counts.
 
         Raises TimeoutError, having cancelled `granted`.
         """
         left, loop = self.left(), asyncio.get_running_loop()
-        at_in_queue = self._at_in_queue = lambda: max(self.at, moved_at() + left)
+        timer: asyncio.TimerHandle
+
+        def at_in_queue() -> float:
+            return max(self.at, moved_at() + left)
 
         def check() -> None:
             nonlocal timer
@@ -79,7 +84,7 @@ class Deadline:
             else:
                 timeout.reschedule(0)
 
-        timer = loop.call_later(left, check)
+        timer, self._at_in_queue = loop.call_later(left, check), at_in_queue
         try:
             async with asyncio.timeout(None) as timeout:
                 await granted
@@ -100,6 +105,7 @@ async def timeout_despite_lag(
     It counts in steps. What a step is late by does not count, nor against `deadline`.
     """
     loop, step = asyncio.get_running_loop(), seconds / _STEPS
+    timer: asyncio.TimerHandle
 
     def count(steps_left: int, due: float) -> None:
         nonlocal timer

@@ -35,8 +35,12 @@ def check_size(what: str, size: int, limit: int) -> None:
         raise LimitExceededError(f"{what} of {size} bytes is past max_event_bytes ({limit})")
 
 
+def check_count(what: str, count: object) -> int:
+    if not isinstance(count, int) or isinstance(count, bool) or count < 1:
+        raise ValueError(f"{what} must be a whole number, 1 or more")
+    return count
+
+
 def check_page_limit(limit: object) -> None:
-    if not isinstance(limit, int) or isinstance(limit, bool) or limit < 1:
-        raise ValueError("limit must be a whole number, 1 or more")
-    if limit > MAX_PAGE:
+    if check_count("limit", limit) > MAX_PAGE:
         raise LimitExceededError(f"A page of {limit} items is past the limit of {MAX_PAGE}")

@@ -19,6 +19,7 @@ from .. import _adk
 from .._common.limits import MAX_PAGE
 from .._runs.model import OnBusy
 from .._runs.request import RunRequest
+from .._runs.store import SealedFrame
 
 NO_MESSAGE = "A run needs a newMessage with parts, or an invocationId"
 DEFAULT_LIMIT = 50
@@ -73,12 +74,27 @@ def in_camel_case(record: Any) -> dict[str, Any]:
     return {to_camel(name): value for name, value in dataclasses.asdict(record).items()}
 
 
-def split_for_stream(event: Event) -> list[Event]:
+def _split_for_stream(event: Event) -> list[Event]:
     """ADK's web UI would show an artifact twice if it came in one frame with content."""
     if not (event.actions.artifact_delta and event.content and event.content.parts):
         return [event]
     actions = event.actions.model_copy(update={"artifact_delta": {}})
     return [event.model_copy(update=part) for part in ({"actions": actions}, {"content": None})]
+
+
+def render(event: Event) -> list[str]:
+    """The JSON of each block that a stream has for it."""
+    return [as_json(_adk.for_client(part)) for part in _split_for_stream(event)]
+
+
+def rendered(frame: SealedFrame) -> list[str]:
+    """The same, worked out once for all of a frame's followers."""
+    frame.rendered = frame.rendered or render(frame.event())
+    return frame.rendered
+
+
+def as_json(data: Any) -> str:
+    return to_json(data, inf_nan_mode="null", bytes_mode="base64").decode()
 
 
 def json_reply(content: Any, headers: dict[str, str] | None = None) -> Response:

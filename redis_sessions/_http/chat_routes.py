@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect
 from .. import _adk
 from .._codec.values import clean_text
 from .._runs.model import Moves, RunEndedError, message_in_mid_turn
+from .._runs.store import SealedFrame
 from .._runs.worker import Started
 from . import bodies, following
 from .errors import REFUSALS, answer_to, status_of
@@ -48,7 +49,9 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
             raise HTTPException(404, f"Session not found: {body.session_id}") from None
 
     @contextlib.asynccontextmanager
-    async def follow(started: Started, request: Request) -> AsyncIterator[AsyncIterator[Event]]:
+    async def follow(
+        started: Started, request: Request
+    ) -> AsyncIterator[AsyncIterator[SealedFrame]]:
         try:
             async with (
                 while_connected(request.receive),
@@ -70,7 +73,7 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
         started = await start(req, request, idempotency_key, can_stream=False)
         async with follow(started, request) as events:
             try:
-                return bodies.json_reply([_adk.for_client(event) async for event in events])
+                return bodies.json_reply([_adk.for_client(each.event()) async for each in events])
             except RunEndedError as ended:
                 if not ended.is_of(Exception):  # nothing was raised
                     return answer_to(ended, ended.run.error)
@@ -97,9 +100,12 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
             async with follow(started, request) as events:
                 await stream.open()
                 try:
-                    async for event in events:
-                        for part in bodies.split_for_stream(event) if splits else [event]:
-                            await stream.send(_adk.for_client(part))
+                    async for frame in events:
+                        if splits:
+                            for text in bodies.rendered(frame):
+                                await stream.send_json(text)
+                        else:
+                            await stream.send(_adk.for_client(frame.event()))
                 except ClientDisconnect:
                     raise
                 except Exception as error:

@@ -4,12 +4,10 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 
-from google.adk.events import Event
-
 from .._common import tasks
 from .._common.errors import turn_timeout
 from .._runs.client import CANCEL_SECONDS
-from .._runs.model import Frame
+from .._runs.store import SealedFrame
 from .._runs.worker import Started
 from .._store.executor import failing_as
 from .replica import Replica
@@ -17,8 +15,10 @@ from .shutdown import ShuttingDownError
 
 
 @contextlib.asynccontextmanager
-async def events_of(replica: Replica, started: Started) -> AsyncIterator[AsyncIterator[Event]]:
-    """Enters the block once the run has left the queue.
+async def events_of(
+    replica: Replica, started: Started
+) -> AsyncIterator[AsyncIterator[SealedFrame]]:
+    """Enters the block once the run has left the queue, with the frames of its events.
 
     The events end with RunEndedError unless the run succeeds. By then the session's turn is free.
     """
@@ -34,7 +34,7 @@ async def cancel(replica: Replica, started: Started) -> None:
     await asyncio.wait([cancelling], timeout=CANCEL_SECONDS)
 
 
-async def _once_out_of_queue(replica: Replica, started: Started) -> AsyncGenerator[Frame]:
+async def _once_out_of_queue(replica: Replica, started: Started) -> AsyncGenerator[SealedFrame]:
     frames = replica.worker.follow_to_success(started)
     refusal: Exception
     try:
@@ -50,12 +50,14 @@ async def _once_out_of_queue(replica: Replica, started: Started) -> AsyncGenerat
     return replica.worker.follow_to_success(started)
 
 
-async def _events(replica: Replica, frames: AsyncIterator[Frame]) -> AsyncGenerator[Event]:
+async def _events(
+    replica: Replica, frames: AsyncIterator[SealedFrame]
+) -> AsyncGenerator[SealedFrame]:
     while True:
         # Not around the yield, where it would cancel our caller.
         async with replica.drain.limit(replica.settings.shutdown_grace):
             frame = await anext(frames, None)
         if frame is None:
             return
-        if frame.event:
-            yield frame.event
+        if frame.kind == "event":
+            yield frame

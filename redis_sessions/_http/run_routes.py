@@ -8,8 +8,9 @@ from fastapi import Depends, FastAPI, Header, HTTPException, Request, Response
 
 from .. import _adk
 from .._common.errors import frames_gone, no_run
-from .._runs.model import Frame, Moves, OnBusy
+from .._runs.model import Moves, OnBusy
 from .._runs.request import RunRequest
+from .._runs.store import SealedFrame
 from .._runs.worker import Started
 from .._store.keys import Owner
 from . import bodies
@@ -143,24 +144,24 @@ class _Follower:
         run = await self._replica.worker.get(self._owner, self._run_id) if self._run_id else None
         return run is not None and run.ended_at is not None
 
-    async def _frames_after(self, cursor: str | None) -> AsyncGenerator[Frame | None]:
+    async def _frames_after(self, cursor: str | None) -> AsyncGenerator[SealedFrame | None]:
         frames = self._replica.worker.follow(self._owner, self._run_id, cursor)
         with bad_input(400):
             await anext(frames)
         return frames
 
-    async def _send(self, stream: Stream, frame: Frame) -> None:
+    async def _send(self, stream: Stream, frame: SealedFrame) -> None:
         if frame.kind == "start" and self._run_id:
             return
-        if self._half_sent not in (None, frame.cursor):
+        cursor = frame.cursor
+        if self._half_sent not in (None, cursor):
             raise frames_gone()
-        if frame.event is None:
-            data = in_camel_case(frame.run) if frame.run else {}
-            await stream.send(data, event=frame.kind, id=frame.cursor)
+        if frame.kind != "event":
+            data = {} if frame.kind == "restart" else in_camel_case(frame.run())
+            await stream.send(data, event=frame.kind, id=cursor)
         else:
-            *first_half, rest = bodies.split_for_stream(frame.event)
+            *first_half, rest = bodies.rendered(frame)
             if first_half and self._half_sent is None:
-                half_id = self._cursor + _HALF + frame.cursor
-                await stream.send(_adk.for_client(first_half[0]), id=half_id)
-            await stream.send(_adk.for_client(rest), id=frame.cursor)
-        self._cursor, self._half_sent = frame.cursor, None
+                await stream.send_json(first_half[0], id=self._cursor + _HALF + cursor)
+            await stream.send_json(rest, id=cursor)
+        self._cursor, self._half_sent = cursor, None

@@ -15,7 +15,7 @@ from google.genai import types
 from .. import _adk
 from .._runs.model import MAX_UNREAD, RunEndedError
 from .._runs.request import RunRequest
-from .._sessions.compacted.config import for_app_of, skipping_compacted
+from .._sessions.compacted.config import for_app_of
 from . import following
 from .replica import Replica
 from .shutdown import ShuttingDownError
@@ -73,9 +73,9 @@ class _ServedRunner(Runner):
         started = await replica.worker.start(owner, request, moves="never", pace=pace)
         try:
             async with following.events_of(replica, started) as events:
-                async for event in events:
+                async for frame in events:
                     pace.release()
-                    yield event
+                    yield frame.event()
         except RunEndedError as ended:
             raise ended.__cause__ or ended  # noqa: B904 - a trigger retries some types of error
         except ShuttingDownError:
@@ -86,9 +86,8 @@ class _ServedRunner(Runner):
 
     def run_live(self, **arguments: Any) -> AsyncGenerator[Event]:
         """Its route holds the turn, as does that of a rewind."""
-        if self._replica.settings.skip_compacted:
-            arguments["run_config"] = skipping_compacted(self.plain, arguments.get("run_config"))
-        return self.plain.run_live(**arguments)
+        config = self._replica.settings.applied(self.plain, arguments.pop("run_config", None))
+        return self.plain.run_live(**arguments, run_config=config)
 
     async def rewind_async(self, **arguments: Any) -> None:
         await self.plain.rewind_async(**arguments)

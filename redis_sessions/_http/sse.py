@@ -8,13 +8,13 @@ from typing import Any
 
 from fastapi import Response
 from fastapi.sse import format_sse_event
-from pydantic_core import to_json
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from .._common import tasks
 from .._common.errors import RedisSessionsError, WriteError
+from .bodies import as_json
 from .errors import REFUSALS, status_of
 
 _KEEP_ALIVE_SECONDS = 15.0
@@ -29,8 +29,7 @@ _HEADERS = (
 
 
 def block(data: Any, **fields: Any) -> bytes:
-    text = to_json(data, inf_nan_mode="null", bytes_mode="base64").decode()
-    return format_sse_event(data_str=text, **fields)
+    return format_sse_event(data_str=as_json(data), **fields)
 
 
 class Stream:
@@ -54,7 +53,12 @@ class Stream:
         self._has_sent_headers.set()
 
     async def send(self, data: Any, *, event: str | None = None, id: str | None = None) -> None:
-        await self.write(block(data, event=event, id=id))
+        await self.send_json(as_json(data), event=event, id=id)
+
+    async def send_json(
+        self, text: str, *, event: str | None = None, id: str | None = None
+    ) -> None:
+        await self.write(format_sse_event(data_str=text, event=event, id=id))
         self.last_id = id
 
     async def send_id(self, id: str) -> None:

@@ -13,7 +13,6 @@ from google.adk.runners import Runner
 from .. import _adk
 from .._common import tasks, telemetry
 from .._common.errors import RedisSessionsError, TurnLostError
-from .._sessions.compacted.config import skipping_compacted
 from .._sessions.service import RedisSessionService
 from .._store import origins
 from .._turns import fence
@@ -188,8 +187,7 @@ class Attempt:
         resumption.check_it_went_to_plan()
 
     async def _run_agent(self, runner: Runner, request: RunRequest) -> None:
-        if self._settings.skip_compacted:  # this replica's setting, so no part of the request
-            request = replace(request, run_config=skipping_compacted(runner, request.run_config))
+        request = replace(request, run_config=self._settings.applied(runner, request.run_config))
         ids: dict[str, Any] = {"user_id": self._owner.user, "session_id": self._owner.session}
         arguments = ids | vars(request) | _adk.abort_argument(runner, self._abort)
         observer = self._observer
@@ -227,6 +225,7 @@ class Attempt:
         with contextlib.suppress(Exception):  # it then closes those calls too
             async with asyncio.timeout(_KEEP_RESULTS_SECONDS):
                 await self._history.keep_results(self._observer, "interrupted")
+                await self._frames.flush()
 
     async def _within_run_timeout(self, wait: Callable[[], Awaitable[None]]) -> None:
         with contextlib.suppress(TimeoutError):

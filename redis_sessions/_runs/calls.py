@@ -1,7 +1,7 @@
 """The calls of the scripts in lua/runs/."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .._store.calls import Key, ScriptCall
 from .._turns.run_keys import RunKeys
@@ -10,7 +10,7 @@ from .._turns.run_keys import RunKeys
 class NewFrame(NamedTuple):
     """A frame, or a checkpoint, as the script takes it."""
 
-    kind: str
+    kind: Literal["event", "restart", "checkpoint"]
     body: bytes
     stored_event: str
     """The digest of the event's id, if the session holds the event too."""
@@ -68,10 +68,23 @@ class ClaimRun(_TicketCall):
     max_attempts: int
 
 
-class RenewRun(_HolderCall):
-    LUA = "runs/renew_run.lua"
+class Renewal(NamedTuple):
+    """One of the tickets that a call on a partition renews."""
+
+    head: Key
+    turn: Key
+    turn_queue: Key
+    run_keys: RunKeys
+    id: str
+    token: str
+    confirmed: Confirmed | None
+
+
+class RenewRuns(ScriptCall):
+    LUA = "runs/renew_runs.lua"
     SKIPS = ("layout", "rights", "types")
     APPLIED = ()  # a lost renewal only shortens the lease
+    tickets: Sequence[Renewal]
     lease_ms: int
     replication_id: str
     """One that the last reply gave, or ""."""
@@ -101,6 +114,8 @@ class EndRun(_HolderCall):
     error: bytes
     error_types: Sequence[str]
     has_closed_calls: bool
+    last_frame: int
+    """The number of the last one that followers in this process have been given."""
     invocation_id: str | None
 
 
@@ -138,9 +153,11 @@ class ReadFrames(_RunsCall):
     after: int | None
     """A frame's number. 0 is before all; None is before the run, or the run under way."""
     after_token: str
+    after_run: str
 
 
 class FindOrphans(ScriptCall):
     LUA = "runs/find_orphans.lua"
+    SKIPS = ("layout",)  # an adoption checks it
     schedule: Key
     limit: int

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator
 
 from pydantic import PositiveInt, TypeAdapter
@@ -11,9 +12,10 @@ from .._codec.cursors import Page, from_cursor, to_cursor
 from .._common.errors import StoreUnavailableError
 from .._common.limits import check_name, check_page_limit
 from .._store.keys import Owner
-from . import frames
-from .model import Frame, Run
-from .store import RunStore
+from .follower import Follower
+from .model import Run
+from .recent import RecentFrames
+from .store import RunStore, SealedFrame
 from .wakeups import CHECK_SECONDS, Wakeups
 
 CANCEL_SECONDS = 3.0
@@ -32,11 +34,11 @@ class RunClient:
 
     def follow(
         self, owner: Owner, run_id: str | None, after: str | None = None
-    ) -> AsyncGenerator[Frame | None]:
-        """See `frames.follow`."""
+    ) -> AsyncGenerator[SealedFrame | None]:
+        """See `Follower`."""
         run_id = None if run_id is None else check_name("run_id", run_id)
-        store = RunStore(self._backend, owner)
-        return frames.follow(store, self._wakeups, run_id, after, self._adopt_if_told)
+        store, in_memory = RunStore(self._backend, owner), functools.partial(self._recent, owner)
+        return Follower(store, run_id, self._wakeups, in_memory, self._adopt_if_told).frames(after)
 
     async def get(self, owner: Owner, run_id: str) -> Run | None:
         store = RunStore(self._backend, owner)
@@ -84,6 +86,10 @@ class RunClient:
                         await watch.status.wait(count, CHECK_SECONDS)
                         count, run = watch.status.count, await self.get(owner, run_id) or run
         return run
+
+    def _recent(self, session: Owner) -> RecentFrames | None:
+        """Only a worker has frames in memory."""
+        return None
 
     async def _adopt_if_told(self, store: RunStore) -> None:
         """Follows every call. Only a worker can act on an orphan."""

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from .._common import tasks, telemetry
 from .._common.errors import RedisSessionsError
+from . import watchdog
 from .attempt import Attempt
 from .patience import despite_outages
 from .ticket import Claim, RunLostError, RunTicket
-from .wakeups import Wakeups, Watch
 
 logger = logging.getLogger("redis_sessions")
 
@@ -24,13 +24,12 @@ class Execution:
         self,
         ticket: RunTicket,
         new_attempt: Callable[[Claim], Attempt],
-        wakeups: Wakeups,
         *,
         is_adopted: bool,
         can_start_elsewhere: bool,
     ) -> None:
         self.ticket = ticket
-        self._new_attempt, self._wakeups = new_attempt, wakeups
+        self._new_attempt = new_attempt
         self._can_start_elsewhere = can_start_elsewhere
         self.attempt: Attempt | None = None
         self._is_leaving = False
@@ -58,9 +57,9 @@ class Execution:
         self.hand_over()
 
     async def _run(self) -> None:
+        watchdog.current_run.set(self.ticket)
         try:
-            with self._wakeups.watch(self.ticket.store.channel) as watch:
-                return await self._see_through(watch)
+            return await self._see_through()
         except (RunLostError, asyncio.CancelledError):
             self._is_leaving = True
         except Exception:
@@ -68,6 +67,7 @@ class Execution:
         finally:
             self.ticket.stop_renewing()
             self.ticket.has_asked.set()
+            self.ticket.let_followers_go()
         with contextlib.suppress(RedisSessionsError, TimeoutError):  # or the lease will run out
             async with asyncio.timeout(_HAND_OVER_SECONDS):
                 await self.ticket.hand_over()
@@ -76,20 +76,10 @@ class Execution:
                 if run and run.status == "cancelled" and run.started_at is None:
                     telemetry.run_outcomes.add(1, {"status": run.status})
 
-    async def _see_through(self, watch: Watch) -> None:
-        ticket, heard = self.ticket, watch.status.count
-
-        async def renew_on_each_cue() -> None:
-            """A renewal's reply says whether the run is cancelled or lost."""
-            nonlocal heard
-            while True:
-                await watch.status.wait(heard, None)
-                heard = watch.status.count
-                with contextlib.suppress(RedisSessionsError):
-                    await ticket.renew()
-
-        self.attempt = self._new_attempt(
-            ticket.claim_in(await despite_outages(ticket, ticket.take, waits_it_out=True))
-        )
-        with tasks.alongside(renew_on_each_cue, f"listen for a cancel of run {ticket.run_id}"):
-            await self.attempt.run_to_end()
+    async def _see_through(self) -> None:
+        ticket = self.ticket
+        if not (claim := ticket.claim):
+            granted = await despite_outages(ticket, ticket.take, waits_it_out=True)
+            claim = ticket.claim_in(*granted.details)
+        self.attempt = self._new_attempt(claim)
+        await self.attempt.run_to_end()

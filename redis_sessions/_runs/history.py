@@ -146,7 +146,7 @@ class History:
                 reading = await store.read_frames(self._ticket.run_id, after, "")
                 for frame in reading.frames:
                     if frame.kind == "event":
-                        self.text.add(store.event_in(frame))
+                        self.text.add(frame.event())
                     else:
                         self.text.clear()
                     after = frame.number

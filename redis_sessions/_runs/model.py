@@ -1,14 +1,18 @@
 """Runs and frames as callers get them, and the settings that govern them."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, get_args
 
+from google.adk.agents.run_config import RunConfig, ToolThreadPoolConfig
 from google.adk.events import Event
+from google.adk.runners import Runner
 
 from .._common.errors import WriteError
 from .._common.options import seconds, wait_seconds
+from .._sessions.compacted.config import skipping_compacted
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled", "interrupted"]
 OnBusy = Literal["enqueue", "reject", "interrupt"]
@@ -18,6 +22,8 @@ Moves = Literal["always", "once begun", "never"]
 
 MAX_ATTEMPTS = 3
 MAX_QUEUED = 32
+MAX_RUNS = 1000
+"""On one server, by default."""
 MAX_UNREAD = 12
 """For a run that waits for its follower. Fewer than runs/lib/frames.lua always keeps."""
 
@@ -107,6 +113,10 @@ class Settings(NamedTuple):
     stream_ttl: float = 600
     run_ttl: float = 86400
     skip_compacted: bool = False
+    max_runs: float = math.inf
+    tool_threads: int | None = None
+    render: Callable[[Event], list[str]] | None = None
+    """See `SealedFrame.rendered`."""
 
     @classmethod
     def checked(cls, repeatable_tools: Iterable[str], **durations: float | timedelta) -> "Settings":
@@ -118,6 +128,15 @@ class Settings(NamedTuple):
             for name, duration in durations.items()
         }
         return cls(globs)._replace(**given)
+
+    def applied(self, runner: Runner, config: RunConfig | None) -> RunConfig | None:
+        """These are the replica's own, and so no part of a run's request."""
+        if self.skip_compacted:
+            config = skipping_compacted(runner, config)
+        if self.tool_threads and not (config and config.tool_thread_pool_config):
+            pool = ToolThreadPoolConfig(max_workers=self.tool_threads)
+            config = (config or RunConfig()).model_copy(update={"tool_thread_pool_config": pool})
+        return config
 
 
 def check_on_busy(on_busy: object) -> None:

@@ -37,6 +37,7 @@ async def despite_outages(
             raise
         except passing as error:
             failures += 1
+            ticket.let_followers_go()
             tries += not waits_it_out and await _is_redis_well(ticket)
             if tries == _TRIES_WHILE_REDIS_IS_WELL or time.monotonic() > gives_up_at:
                 raise

@@ -130,7 +130,7 @@ class Runs:
         async with contextlib.aclosing(self._worker.follow(owner, run_id, after)) as frames:
             async for frame in frames:
                 if frame and frame.kind != "start":
-                    yield frame
+                    yield frame.opened()
 
     async def cancel(self, *, user_id: str, session_id: str, run_id: str) -> Run:
         """Stops a run on whichever replica has it. It can be repeated.

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from google.adk.events import Event
 
 from .._backend import Backend
+from .._codec.cursors import to_cursor
 from .._codec.events import to_document, validate
 from .._codec.values import clean_text, pack, unpack
 from .._common.deadline import Deadline
@@ -18,42 +21,58 @@ from .._store.types import Outcome
 from .._turns import run_keys
 from .._turns.ticket import cue_channel
 from . import calls
-from .model import FrameKind, Run
+from .model import Frame, FrameKind, Run
 
-_ORPHANS_PER_SCAN = 100
 _LONGEST_ERROR = 2000
 
 
-class StoredFrame(NamedTuple):
-    """A frame, still sealed."""
+@dataclass(slots=True)
+class SealedFrame:
+    """A frame as it is stored. The followers in one process may share it."""
 
+    store: "RunStore"
     number: int
     token: str
     kind: FrameKind
     run_id: str
-    body: bytes
-    error: bytes
+    body: bytes = b""
+    error: bytes = b""
+    rendered: list[str] | None = field(default=None, kw_only=True)
+    """Its event as the server sends it, once someone has worked that out."""
+
+    @property
+    def cursor(self) -> str:
+        return to_cursor(self.store.subject, (self.number, self.token, self.run_id))
+
+    def event(self) -> Event:
+        """A new copy."""
+        return validate(unpack(self.store.open(self.body)))
+
+    def run(self) -> Run:
+        """Of a start or an end."""
+        return self.store.run_from(self.body, self.error)
+
+    def opened(self) -> Frame:
+        if self.kind == "event":
+            return Frame(kind="event", cursor=self.cursor, event=self.event())
+        run = None if self.kind == "restart" else self.run()
+        return Frame(kind=self.kind, cursor=self.cursor, run=run)
 
 
 class FrameReading(NamedTuple):
     """What one read of a session's frames found."""
 
-    run: Run | None
+    record: Sequence[bytes]
+    """The run's, with its sealed error. Empty for a follower of a session."""
     before: int | None
     """The number of the frame before the first of these. None if the session has no runs."""
-    frames: list[StoredFrame]
+    frames: list[SealedFrame]
     is_cut_short: bool = False
     """More frames follow these."""
 
 
 def digest(text: str) -> str:
     return hashlib.blake2b(clean_text(text).encode(), digest_size=16).hexdigest()
-
-
-async def sessions_with_orphans(backend: Backend, partition: Owner) -> list[Owner]:
-    call = calls.FindOrphans(schedule=run_keys.schedule(partition), limit=_ORPHANS_PER_SCAN)
-    found = (await backend.executor.run(call, partition)).details[0]
-    return [backend.keys.session_named(partition.app, member) for member in found]
 
 
 class RunStore:
@@ -63,6 +82,8 @@ class RunStore:
         self.backend, self.owner = backend, owner
         self.keys = run_keys.of(owner)
         self.channel = cue_channel(backend, owner)
+        self.subject = "frames", *owner.ids
+        """Of its frames' cursors."""
         self.has_orphan = False
         """Whether the last reply told of a run that has lost its replica."""
 
@@ -81,11 +102,6 @@ class RunStore:
         found = self._records(await self.send(calls.ReadRuns(run_keys=self.keys, id=run_id)))
         return self.run_from(*found[0]) if found else None
 
-    async def error_types(self, run_id: str) -> list[str]:
-        """See `Ending.error_types`."""
-        found = self._records(await self.send(calls.ReadRuns(run_keys=self.keys, id=run_id)))
-        return json.loads(found[0][0]).get("error_types", []) if found else []
-
     async def newest(self, limit: int, before: int | None) -> list[tuple[int, Run]]:
         """Each with its number."""
         outcome = await self.send(calls.ReadRuns(run_keys=self.keys, before=before, limit=limit))
@@ -96,34 +112,36 @@ class RunStore:
             for record, error in self._records(outcome)
         ]
 
-    async def read_frames(self, run_id: str | None, after: int | None, token: str) -> FrameReading:
-        call = calls.ReadFrames(run_keys=self.keys, id=run_id, after=after, after_token=token)
+    async def read_frames(
+        self, run_id: str | None, after: int | None, token: str, of_run: str = ""
+    ) -> FrameReading:
+        """`after`, `token` and `of_run` are of the last frame that the caller has."""
+        call = calls.ReadFrames(
+            run_keys=self.keys, id=run_id, after=after, after_token=token, after_run=of_run
+        )
         outcome = await self.send(call)
         match outcome.status:
             case "missing" | "no_run":
                 session = self.owner
                 raise not_found(session.session) if run_id is None else no_run(run_id, session)
             case "no_runs":
-                return FrameReading(None, None, [])
+                return FrameReading((), None, [])
             case "gone":
                 raise frames_gone()
         run, before, entries, left, has_orphan = outcome.details
         self.has_orphan = bool(has_orphan)
         frames = []
-        for entry_id, (_, kind, _, of_run, _, _, _, body, _, error) in entries:
+        for entry_id, (_, kind, _, its_run, _, _, _, body, _, error) in entries:
             number, token = entry_id.decode().split("-")
             frames.append(
-                StoredFrame(int(number), token, kind.decode(), of_run.decode(), body, error)
+                SealedFrame(self, int(number), token, kind.decode(), its_run.decode(), body, error)
             )
-        return FrameReading(self.run_from(*run) if run else None, before, frames, left > 0)
+        return FrameReading(run, before, frames, left > 0)
 
     def frame_of(self, event: Event) -> calls.NewFrame:
         document = to_document(event, storable(event.actions.state_delta))
         stored_event = "" if event.partial else digest(str(event.id))
         return calls.NewFrame("event", self.seal(pack(document)), stored_event)
-
-    def event_in(self, frame: StoredFrame) -> Event:
-        return validate(unpack(self.open(frame.body)))
 
     def run_from(self, record: bytes, sealed_error: bytes) -> Run:
         fields = json.loads(record)

@@ -4,16 +4,18 @@ import asyncio
 import json
 import uuid
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from .._common.errors import IdempotencyError, QueueFullError, SessionBusyError, not_found
 from .._common.options import milliseconds
+from .._store.calls import Key
 from .._store.types import Outcome
 from .._turns.ticket import Ticket
 from . import calls
-from .model import MAX_ATTEMPTS, MAX_QUEUED, Ending, Moves, OnBusy, Run, Settings
+from .model import MAX_ATTEMPTS, MAX_QUEUED, Ending, FrameKind, Moves, OnBusy, Run, Settings
+from .recent import RecentFrames
 from .request import EncodedRequest, RunRequest
-from .store import RunStore, digest
+from .store import RunStore, SealedFrame, digest
 
 NEVER_BEGAN = "Its replica stopped before it began, and it could not move to another"
 ROLLED_BACK = (
@@ -49,6 +51,7 @@ class Claim(NamedTuple):
     last_framed_event: str
     birth: str
     """Of its session."""
+    recent: RecentFrames
 
     @property
     def is_new(self) -> bool:
@@ -65,28 +68,40 @@ class RunTicket(Ticket):
         self.has_asked = asyncio.Event()
         """Set once it has asked for the turn, whatever came of that."""
         self.is_waiting = False
+        self.claim: Claim | None = None
+        """None until it has the turn."""
+        self._loop = asyncio.get_running_loop()
         self.cancelled: asyncio.Future[None] = self._loop.create_future()
         self.lost: asyncio.Future[None] = self._loop.create_future()
         self.confirmed: calls.Confirmed | None = None
-        """None until it has the turn."""
         self.settings = settings
         self._lease_ms = milliseconds(settings.lease)
         self._has_run = False
 
     async def accept(
-        self, request: EncodedRequest, *, on_busy: OnBusy, key: str | None, moves: Moves
+        self,
+        request: EncodedRequest,
+        *,
+        on_busy: OnBusy,
+        key: str | None,
+        moves: Moves,
+        has_room: bool = True,
     ) -> Run:
-        """Gives an earlier run, with another id, if that has the same idempotency key."""
+        """Gives an earlier run, with another id, if that has the same idempotency key.
+
+        Unless the replica `has_room`, it gives only such a run.
+        """
+        sealed = self.store.seal(request.packed)
         call = calls.AcceptRun(
             **self._fields(),
             lease_ms=self._lease_ms,
             run_ttl_ms=milliseconds(self.settings.run_ttl),
             stream_ttl_ms=milliseconds(self.settings.stream_ttl),
-            request=self.store.seal(request.packed),
+            request=sealed,
             key="" if key is None else digest(key),
             body="" if key is None else digest(key + request.digest),
             on_busy=on_busy,
-            max_queued=MAX_QUEUED,
+            max_queued=MAX_QUEUED if has_room else -1,
             can_move=moves != "never",
             can_start_elsewhere=moves == "always",
             is_answer=request.is_answer,
@@ -100,9 +115,14 @@ class RunTicket(Ticket):
                 raise IdempotencyError("This idempotency key was already used for another request")
             case "busy":
                 raise SessionBusyError(f"Another turn is under way on {self.owner}")
+            case "full" if not has_room:
+                raise replica_full(self.settings)
             case "full":
                 raise QueueFullError(f"{MAX_QUEUED} runs are already waiting on {self.owner}")
         self._has_run = outcome.status == "ok"
+        if self._has_run and outcome.details[1]:
+            self.has_asked.set()
+            return self.claim_in(outcome.details[0], outcome.details[1], sealed).run
         return self.store.run_from(*outcome.details[0])
 
     async def adopt(self, own_tokens: Sequence[str] = (), outage_ms: int = 0) -> Run | None:
@@ -137,13 +157,20 @@ class RunTicket(Ticket):
         finally:
             self.has_asked.set()
 
-    def claim_in(self, granted: Outcome) -> Claim:
-        (text, error), request, checkpoint, now, birth = granted.details
+    def claim_in(
+        self, run: Sequence[bytes], claim: Sequence[Any], request: bytes, checkpoint: bytes = b""
+    ) -> Claim:
+        """From the details of the reply that gave it the turn."""
+        (text, error), (now, birth, last_frame) = run, claim
         record = json.loads(text)
         if record.get("is_cancelled"):
             self.note_cancel()
         self.confirmed = calls.Confirmed(0, int(record["events_before"]))
-        return Claim(
+        is_new = "claims" not in record
+        recent = RecentFrames(self.run_id, self.token, last_frame - is_new)
+        if is_new:
+            recent.add(self.own_frame(last_frame, "start", text))
+        self.claim = Claim(
             run=self.store.run_from(text, error),
             sealed_request=request,
             sealed_checkpoint=checkpoint,
@@ -157,7 +184,17 @@ class RunTicket(Ticket):
             frames_written=int(record["written"]),
             last_framed_event=record.get("last_event", ""),
             birth=birth.decode(),
+            recent=recent,
         )
+        return self.claim
+
+    def own_frame(self, number: int, kind: FrameKind, *body_and_error: bytes) -> SealedFrame:
+        return SealedFrame(self.store, number, self.token, kind, self.run_id, *body_and_error)
+
+    def let_followers_go(self) -> None:
+        """Those in this process then read Redis, and so learn what has become of it and the run."""
+        if self.claim:
+            self.claim.recent.close()
 
     def note_confirmed(self, **counts: int) -> None:
         self.confirmed = self.confirmed and self.confirmed._replace(**counts)
@@ -165,20 +202,30 @@ class RunTicket(Ticket):
     def request_in(self, claim: Claim) -> RunRequest:
         return RunRequest.decode(self.store.open(claim.sealed_request))
 
-    async def renew(self, replication_id: str = "") -> bool:
-        """On any thread. It also finds out whether the run is cancelled. False if it is lost."""
-        had_run = self._has_run  # or this renewal may overtake the request that gives it one
-        call = calls.RenewRun(
-            **self._holder_fields(), lease_ms=self._lease_ms, replication_id=replication_id
+    async def renew(self) -> bool:
+        """False if the run is lost."""
+        return (await self.renew_all([self]))[0]
+
+    @classmethod
+    async def renew_all(cls, tickets: Sequence[Self], replication_id: str = "") -> list[bool]:
+        """It also finds out which runs are cancelled. False for one that is lost."""
+        had_run = [each._has_run for each in tickets]  # or this may overtake what gives it one
+        call = calls.RenewRuns(
+            tickets=[each._renewal() for each in tickets],
+            lease_ms=tickets[0]._lease_ms,
+            replication_id=replication_id,
         )
-        outcome = await self.store.send(call, self._deadline(is_urgent=True))
-        if outcome.status == "ok" and outcome.details[0]:
-            self._loop.call_soon_threadsafe(self.note_cancel)
-        elif outcome.status == "lost" and had_run:
-            self._loop.call_soon_threadsafe(self._note_loss)
-        if outcome.status == "ok" and outcome.details[1] and not replication_id:
-            return await self.renew(outcome.details[1].decode())
-        return outcome.status == "ok"
+        (replies,), new_id = (await tickets[0]._send_renewal(call)).details, b""
+        for ticket, had_one, (status, *details) in zip(tickets, had_run, replies, strict=True):
+            if status == b"ok":
+                new_id = new_id or details[1]
+                if details[0]:
+                    ticket._loop.call_soon_threadsafe(ticket.note_cancel)
+            elif had_one and ticket._has_run:
+                ticket._loop.call_soon_threadsafe(ticket._note_loss)
+        if new_id and not replication_id:
+            return await cls.renew_all(tickets, new_id.decode())
+        return [status == b"ok" for status, *_ in replies]
 
     async def add_frames(
         self, written: int, frames: Sequence[calls.NewFrame], invocation_id: str | None
@@ -196,15 +243,19 @@ class RunTicket(Ticket):
         self, ending: Ending, invocation_id: str | None, *, has_closed_calls: bool
     ) -> None:
         self._has_run = False  # a renewal may now find the run ended, by us
+        recent = self.claim and self.claim.recent
         call = calls.EndRun(
             **self._holder_fields(),
             has_closed_calls=has_closed_calls,
+            last_frame=recent.last if recent else 0,
             status=ending.status,
             error=self.store.seal_error(ending.error),
             error_types=ending.error_types,
             invocation_id=invocation_id,
         )
-        _unless_lost(await self.store.send(call))
+        (run,) = _unless_lost(await self.store.send(call)).details
+        if recent and run and json.loads(run[0])["last"] == recent.last + 1:
+            recent.add(self.own_frame(recent.last + 1, "end", *run))
 
     async def hand_over(self) -> None:
         await self.store.send(calls.HandOverRun(**self._holder_fields()))
@@ -217,11 +268,21 @@ class RunTicket(Ticket):
         if self._has_run and not self.lost.done():
             self.lost.set_result(None)
 
+    def _renewal(self) -> calls.Renewal:
+        keys = self.owner.keys
+        return calls.Renewal(
+            Key(keys.head), Key(keys.turn), Key(keys.turn_queue), **self._holder_fields()
+        )
+
     def _fields(self) -> dict[str, Any]:
         return {"run_keys": self.store.keys, "id": self.run_id, "token": self.token}
 
     def _holder_fields(self) -> dict[str, Any]:
         return {**self._fields(), "confirmed": self.confirmed}
+
+
+def replica_full(settings: Settings) -> QueueFullError:
+    return QueueFullError(f"This replica has its {settings.max_runs} runs. Try again shortly")
 
 
 def _unless_lost(outcome: Outcome) -> Outcome:

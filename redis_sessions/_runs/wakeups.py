@@ -23,19 +23,30 @@ class Signal:
 
     def __init__(self) -> None:
         self.count = 0
-        self._fired = asyncio.Event()
+        self._waiters: set[asyncio.Future[None]] = set()
 
     def fire(self) -> None:
         self.count += 1
-        self._fired.set()
-        self._fired = asyncio.Event()
+        for waiter in self._waiters:
+            _wake(waiter)
 
     async def wait(self, count: int, seconds: float | None) -> None:
         """Until it has fired more than `count` times, or `seconds` have passed."""
         if self.count == count:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._fired.wait()
+            loop = asyncio.get_running_loop()
+            self._waiters.add(waiter := loop.create_future())
+            timer = seconds and loop.call_later(seconds, _wake, waiter)
+            try:
+                await waiter
+            finally:
+                self._waiters.remove(waiter)
+                if timer:
+                    timer.cancel()
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
 
 
 class Watch:

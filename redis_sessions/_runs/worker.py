@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import functools
-import logging
-from collections import defaultdict
+import json
 from collections.abc import AsyncGenerator, Callable, Collection
 from dataclasses import dataclass
 
@@ -17,17 +16,19 @@ from .._common.errors import RedisSessionsError, StoreUnavailableError
 from .._common.limits import check_name
 from .._sessions.service import RedisSessionService
 from .._store.keys import Owner
-from .._turns.outages import OutageWatch
+from . import watchdog
 from .attempt import Attempt, RunnerFor
 from .client import CANCEL_SECONDS, RunClient
 from .execution import Execution
-from .model import Frame, Moves, OnBusy, Run, RunEndedError, Settings, check_on_busy
+from .follower import Follower
+from .held_tickets import HeldTickets
+from .model import Moves, OnBusy, Run, RunEndedError, Settings, check_on_busy
+from .recent import RecentFrames
 from .request import EncodedRequest, RunRequest
-from .store import RunStore, sessions_with_orphans
-from .ticket import RunTicket
+from .scanning import Scanner
+from .store import RunStore, SealedFrame
+from .ticket import RunTicket, replica_full
 from .wakeups import CHECK_SECONDS
-
-logger = logging.getLogger("redis_sessions")
 
 _LAST_START_SECONDS = 1.0
 
@@ -65,12 +66,17 @@ class Worker(RunClient):
         self._accepting: set[asyncio.Task[Started]] = set()
         self._scanning: asyncio.Task[None] | None = None
         self._grace_ends: float | None = None
-        self._outages_by_app = defaultdict[str, OutageWatch](lambda: OutageWatch(settings.lease))
+        self._scanner = Scanner(backend, settings.lease, self._apps_to_scan, self._adopt)
+        self._tickets = HeldTickets(backend, self._scanner.look_soon)
+        self._stop_watchdog: Callable[[], object] = lambda: None
 
     def open(self) -> None:
         """From now on it scans for orphans, whenever the process has CPU."""
         self._grace_ends = None
-        self._scanning = tasks.supervise(self._keep_scanning, "scan for orphans", is_detached=True)
+        self._scanning = tasks.supervise(
+            self._scanner.keep_scanning, "scan for orphans", is_detached=True
+        )
+        self._stop_watchdog = watchdog.watch()
 
     def begin_shutdown(self) -> None:
         """Adopts no more, and hands each run over when the grace period ends, if not before."""
@@ -101,6 +107,8 @@ class Worker(RunClient):
         try:
             await self.finish()
         finally:
+            self._stop_watchdog()
+            await self._tickets.close()
             await super().close()
 
     def adopts(self, app: str) -> bool:
@@ -120,6 +128,8 @@ class Worker(RunClient):
         check_on_busy(on_busy)
         if idempotency_key is not None and not check_name("idempotency_key", idempotency_key):
             raise ValueError("idempotency_key must not be empty")
+        if not self._has_room and idempotency_key is None:  # one with a key may be only a retry
+            raise replica_full(self._settings)
         encoded = request.encode(self._backend.options.max_event_bytes)
         accepting = self._accept(
             owner, request.detached(), encoded, on_busy, idempotency_key, moves, pace
@@ -135,28 +145,33 @@ class Worker(RunClient):
                 task.add_done_callback(_cancel_if_accepted)
             raise
 
-    async def follow_to_success(self, started: Started) -> AsyncGenerator[Frame]:
+    async def follow_to_success(self, started: Started) -> AsyncGenerator[SealedFrame]:
         """Gives a run's frames, and raises RunEndedError behind any other end than success.
 
         A run outlasts an outage that is over before its next write, and so does this.
         """
-        owner, execution, after = started.owner, started._execution, None
+        owner, execution, last = started.owner, started._execution, None
+        claim = execution and execution.ticket.claim
+        # Its frames are in memory still, even if it has ended by now.
+        in_memory = (lambda: claim.recent) if claim else functools.partial(self._recent, owner)
+        store = execution.ticket.store if execution else RunStore(self._backend, owner)
+        follower = Follower(store, started.run.id, self._wakeups, in_memory, self._adopt_if_told)
         while True:
+            frames = follower.frames(last.cursor if last else None, is_own=bool(claim))
             try:
-                async with contextlib.aclosing(self.follow(owner, started.run.id, after)) as frames:
+                async with contextlib.aclosing(frames):
                     async for frame in frames:
                         if frame:
-                            after, run = frame.cursor, frame.run
-                            yield frame
+                            yield (last := frame)
                 break
             except StoreUnavailableError:
                 if not (execution and execution.is_in_agent):
                     raise
                 await asyncio.sleep(CHECK_SECONDS)
-        assert run
+        assert last
+        run = last.run()
         if run.status != "succeeded":
-            store = RunStore(self._backend, owner)
-            types = await store.error_types(run.id) if run.status == "failed" else ()
+            types = json.loads(last.body).get("error_types", ())
             attempt = execution.attempt if execution else None
             raise RunEndedError(run, types) from (attempt.exception if attempt else None)
 
@@ -170,7 +185,7 @@ class Worker(RunClient):
         return (await ticket.store.cancel(ticket.run_id, withdraws=True)).started_at is None
 
     async def cancel(self, owner: Owner, run_id: str, wait: float = CANCEL_SECONDS) -> Run:
-        for ticket in self._tickets_on(owner):
+        for ticket in self._tickets.on(owner):
             if ticket.run_id == run_id:
                 ticket.note_cancel()  # which works in an outage too
         return await super().cancel(owner, run_id, wait)
@@ -188,8 +203,10 @@ class Worker(RunClient):
         runner, execution = await self._runner_for(owner.app), None
         moves = moves if encoded.is_whole else "never"
         ticket = RunTicket(RunStore(self._backend, owner), self._settings)
-        accept = functools.partial(ticket.accept, encoded, on_busy=on_busy, key=key, moves=moves)
-        ticket.start_renewing()
+        accept = functools.partial(
+            ticket.accept, encoded, on_busy=on_busy, key=key, moves=moves, has_room=self._has_room
+        )
+        self._tickets.add(ticket)
         try:
             try:
                 run = await accept()
@@ -202,7 +219,7 @@ class Worker(RunClient):
                 execution = self._execute(ticket, request, moves, pace)
         finally:
             if not execution:
-                ticket.stop_renewing()
+                self._tickets.remove(ticket)
             await self._adopt_if_told(ticket.store)
         return Started(owner, run, execution)
 
@@ -223,14 +240,17 @@ class Worker(RunClient):
         execution = Execution(
             ticket,
             functools.partial(Attempt, self._service, self._runner_for, ticket, request, pace),
-            self._wakeups,
             is_adopted=request is None,
             can_start_elsewhere=moves == "always",
         )
         self._executions.add(execution)
-        execution.task.add_done_callback(lambda _: self._executions.discard(execution))
+        execution.task.add_done_callback(lambda _: self._forget(execution))
         self._give_notice(execution)
         return execution
+
+    def _forget(self, execution: Execution) -> None:
+        self._executions.discard(execution)
+        self._tickets.remove(execution.ticket)
 
     def _give_notice(self, execution: Execution) -> None:
         if self._grace_ends is not None:
@@ -240,8 +260,18 @@ class Worker(RunClient):
         while running := [each.task for each in self._executions if not each.task.done()]:
             await asyncio.wait(running)
 
-    def _tickets_on(self, owner: Owner) -> list[RunTicket]:
-        return [each.ticket for each in self._executions if each.ticket.owner.ids == owner.ids]
+    @property
+    def _has_room(self) -> bool:
+        return self._tickets.count < self._settings.max_runs
+
+    def _recent(self, session: Owner) -> RecentFrames | None:
+        attempts = (each.claim.recent for each in self._tickets.on(session) if each.claim)
+        return max(attempts, key=lambda recent: recent.before, default=None)
+
+    def _apps_to_scan(self) -> Collection[str]:
+        for app in (apps := self._apps()):
+            self._tickets.listen(app)
+        return apps if self._has_room else ()
 
     async def _adopt_if_told(self, store: RunStore) -> None:
         if store.has_orphan:
@@ -250,40 +280,27 @@ class Worker(RunClient):
     async def _adopt(self, owner: Owner) -> None:
         """A failure is left for the next scan: the caller came for something else."""
         with contextlib.suppress(RedisSessionsError):
-            while self.adopts(owner.app):
-                ticket = RunTicket(RunStore(self._backend, owner), self._settings)
-                own_tokens = [own.token for own in self._tickets_on(owner)]
-                with (outages := self._outages_by_app[owner.app]).asking():
-                    run = await ticket.adopt(own_tokens, outages.milliseconds_ago())
-                if not run:
+            # A run of ours that waits behind an orphan lends it its room, or would wait for ever.
+            while self.adopts(owner.app) and (self._has_room or self._tickets.on(owner)):
+                if not (run := await self._adopt_first(owner)):
                     return
                 telemetry.run_takeovers.add(1)
-                if run.ended_at is None:
-                    ticket.start_renewing()
-                    self._execute(ticket, None, "always", None)
-                else:
+                if run.ended_at is not None:
                     telemetry.run_outcomes.add(1, {"status": run.status})
 
-    async def _keep_scanning(self) -> None:
-        while True:
-            await asyncio.sleep(CHECK_SECONDS)
-            # A fault in one app must not keep the scan from the others.
-            results = await asyncio.gather(*map(self._scan, self._apps()), return_exceptions=True)
-            for error in filter(None, results):
-                raise error
-
-    async def _scan(self, app: str) -> None:
-        backend = self._backend
+    async def _adopt_first(self, owner: Owner) -> Run | None:
+        ticket, execution = RunTicket(RunStore(self._backend, owner), self._settings), None
+        own_tokens = [own.token for own in self._tickets.on(owner)]
+        self._tickets.add(ticket)
         try:
-            for number in backend.keys.partitions:
-                with self._outages_by_app[app].asking():
-                    found = await sessions_with_orphans(
-                        backend, backend.keys.partition(app, number)
-                    )
-                for owner in found:
-                    await self._adopt(owner)
-        except RedisSessionsError as error:
-            logger.debug("The runs of %r could not be scanned: %s", app, error)
+            with (outages := self._scanner.outages_by_app[owner.app]).asking():
+                run = await ticket.adopt(own_tokens, outages.milliseconds_ago())
+            if run and run.ended_at is None:
+                execution = self._execute(ticket, None, "always", None)
+            return run
+        finally:
+            if not execution:
+                self._tickets.remove(ticket)
 
 
 def _cancel_if_accepted(accepting: asyncio.Task[Started]) -> None:

@@ -104,7 +104,7 @@ class Executor:
         kind: type = type(call)
         script, deadline = script_of(kind, self._is_real), deadline or self._client.deadline()
         send = functools.partial(self._send, call, script, owner, deadline, receipt)
-        if owner.partition != APP_PARTITION:
+        if owner.partition != APP_PARTITION and "layout" not in call.SKIPS:
             if owner.app in self._agreed_apps:
                 outcome = await send(expects_layout=True)
                 if outcome.status != "no_layout":  # or the partition is new, or Redis was emptied

@@ -2,16 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import NamedTuple, Self
 
 from .._backend import Backend
 from .._common import tasks
 from .._common.deadline import Deadline
 from .._common.errors import (
-    RedisSessionsError,
     StoreUnavailableError,
     TurnTimeoutError,
     turn_lost,
@@ -51,11 +52,17 @@ class TakeTurn(ScriptCall):
     passes_orphans: bool
 
 
-class RenewTurn(ScriptCall):
-    LUA = "turns/renew_turn.lua"
+class _Renewal(NamedTuple):
+    turn: Key
+    turn_queue: Key
+    token: str
+
+
+class RenewTurns(ScriptCall):
+    LUA = "turns/renew_turns.lua"
     SKIPS = ("layout", "rights", "types")
     APPLIED = ()  # a lost renewal only shortens the lease
-    token: str
+    tickets: Sequence[_Renewal]
     lease_ms: int
 
 
@@ -82,24 +89,25 @@ class Ticket:
         self._backend = backend
         self._lease = lease
         self._longest_stall = longest_stall
-        self._loop = asyncio.get_running_loop()
-        self._loop_seen_at = time.monotonic()
         self._outages = OutageWatch(lease)
 
     async def ask(self, outage_ms: int = 0) -> Outcome:
         """For the turn, once. The status is "waiting" while others are ahead."""
         raise NotImplementedError
 
-    async def renew(self) -> object:
+    @classmethod
+    async def renew_all(cls, tickets: Sequence[Self]) -> object:
+        """On any thread. They have one backend, partition and lease."""
         raise NotImplementedError
 
     def start_renewing(self) -> None:
         """Call it before the ticket is sent, as the loop may block before the reply is read."""
-        loop = renewal.event_loop()
-        self._renewal = tasks.supervise_on(loop, self._keep_renewing, "renew a lease")
+        terms = self.renew_all, self._lease, self._longest_stall
+        alike = self._backend, self.owner.app, self.owner.partition, terms
+        self._group = renewal.Group.join(self, alike, functools.partial(renewal.Group, *terms))
 
     def stop_renewing(self) -> None:
-        self._renewal.cancel()
+        self._group.leave(self)
 
     async def take(self, wait: float = math.inf) -> Outcome:
         """Asks until it need wait no longer, and gives that reply."""
@@ -131,19 +139,9 @@ class Ticket:
         """Leaves time to get past a silent connection before the lease runs out."""
         return self._backend.executor.deadline(first_silence=self._lease / 6, is_urgent=is_urgent)
 
-    async def _keep_renewing(self) -> None:
-        """On the renewal thread."""
-        while True:
-            await asyncio.sleep(self._lease / 4)
-            if self._loop.is_closed():
-                return
-            self._loop.call_soon_threadsafe(self._note_loop_is_alive)
-            if time.monotonic() < self._loop_seen_at + self._longest_stall + self._lease:
-                with contextlib.suppress(RedisSessionsError):  # the next renewal tries again
-                    await self.renew()
-
-    def _note_loop_is_alive(self) -> None:
-        self._loop_seen_at = time.monotonic()
+    async def _send_renewal(self, call: ScriptCall) -> Outcome:
+        partition = self._backend.keys.partition(self.owner.app, self.owner.partition)
+        return await self._backend.executor.run(call, partition, self._deadline(is_urgent=True))
 
 
 class _BareTicket(Ticket):
@@ -177,9 +175,14 @@ class _BareTicket(Ticket):
             self._behind_orphan_since = since if is_behind_orphan else None
         return outcome
 
-    async def renew(self) -> None:
-        call = RenewTurn(token=self.token, lease_ms=milliseconds(self._lease))
-        await self._backend.executor.run(call, self.owner, self._deadline(is_urgent=True))
+    @classmethod
+    async def renew_all(cls, tickets: Sequence[Self]) -> None:
+        renewals = [
+            _Renewal(Key(each.owner.keys.turn), Key(each.owner.keys.turn_queue), each.token)
+            for each in tickets
+        ]
+        lease_ms = milliseconds(tickets[0]._lease)
+        await tickets[0]._send_renewal(RenewTurns(tickets=renewals, lease_ms=lease_ms))
 
     async def take_or_leave(self, wait: float) -> Outcome:
         with failing_as(may_have_landed=False):  # nothing of the caller's has

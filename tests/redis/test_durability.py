@@ -220,13 +220,17 @@ async def test_renewals_and_partial_frames_do_not_wait_and_a_failover_loses_no_f
 
     service = RedisSessionService(primary.url)
     await service.create_session(**SESSION)
-    async with service, shop.replica(service, resumable=False, lease=2) as runs:
+    async with (
+        service,
+        shop.replica(service, resumable=False, lease=2) as runs,
+        shop.replica(service, resumable=False, lease=2) as peer,
+    ):
         wire.before("add_frames", cut_off_the_replica)
-        following = asyncio.create_task(follow(runs, run := await start(runs)))
+        following = asyncio.create_task(follow(peer, run := await start(runs)))
         await eventually(lambda: story(seen) == ["all "])
         waited = calls_of(primary, "wait")
         wire.reset()
-        await eventually(lambda: "renew_run" in wire.trips)
+        await eventually(lambda: "renew_runs" in wire.trips)
         assert calls_of(primary, "wait") == waited
 
         # The replica, which lacks that frame, takes the primary's place.

@@ -25,13 +25,13 @@ async def test_the_scan_for_orphans_outlives_an_error(server, wire, caplog):
 
 async def test_the_renewal_of_a_lease_outlives_an_error(server, wire, caplog):
     service = RedisSessionService(server.url)
-    wire.before("renew_turn", fail)
+    wire.before("renew_turns", fail)
     async with service.turn(**SESSION, lease=1):
         (outcome,) = await asyncio.gather(
             service.turn(**SESSION, wait=1.5).__aenter__(), return_exceptions=True
         )
     assert isinstance(outcome, TurnTimeoutError)
-    assert "'renew a lease' failed" in caplog.text
+    assert "'renew leases' failed" in caplog.text
 
 
 async def test_every_task_of_ours_has_a_name(server):

@@ -102,7 +102,7 @@ async def test_a_replica_does_not_take_a_run_over_from_itself(wire, extremes, sh
         run = await start(runs, "refund")
         await shop.reaching("refund")
         for _ in range(2):
-            wire.before("renew_run", lambda: eventually(is_back.is_set))
+            wire.before("renew_runs", lambda: eventually(is_back.is_set))
         await eventually(lambda: "adopt_run" in wire.trips)
         is_back.set()
         gate.set()

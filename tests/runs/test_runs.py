@@ -51,11 +51,12 @@ class Scripted(BaseAgent):
 async def test_a_run_is_followed_cancelled_and_listed_from_another_replica(backend, shop):
     async for a, b in two_replicas(backend, shop):
         gate, run = shop.hold("refund"), await start(a, "refund")
-        assert (run.status, run.attempt, run.started_at) == ("queued", 1, None)
+        assert (run.status, run.attempt, run.started_at) == ("running", 1, run.created_at)
         following = asyncio.create_task(frames_of(b, run))
         await shop.reaching("refund")
         assert (await b.get(**IDS, run_id=run.id)).status == "running"
         dropped = await start(a, "search")
+        assert (dropped.status, dropped.attempt, dropped.started_at) == ("queued", 1, None)
         assert (await b.cancel(**IDS, run_id=dropped.id)).status == "cancelled"
         gate.set()
         frames = await following
@@ -110,7 +111,7 @@ async def test_one_key_is_one_run_on_any_replica(wire, replicas, shop):
 
 
 async def test_lost_replies_repeat_no_frame(wire, replicas):
-    for script in ("claim_run", "add_frames", "add_frames", "end_run"):
+    for script in ("accept_run", "claim_run", "add_frames", "add_frames", "end_run"):
         wire.lose_reply(script)
     run = await start(replicas[0], "refund")
     assert story(await frames_of(replicas[1], run)) == REFUND

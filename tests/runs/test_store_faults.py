@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import logging
 import signal
+from functools import partial
 from unittest import mock
 
 import pytest
 from support.archives import TABLE
 from support.helpers import APP, SESSION, eventually
-from support.shopkeeper import IDS, Shop, end_of, frames_of, start, story
+from support.shopkeeper import IDS, Shop, end_of, frames_of, start, start_queued, story
 
 from redis_sessions import FramesGoneError, RedisSessionService
 from redis_sessions._runs.history import History
@@ -24,10 +25,13 @@ async def services(server):
         yield one, other
 
 
-@pytest.mark.parametrize("saved", ["accept_run", "claim_run", "append"])
+@pytest.mark.parametrize(
+    ("waits", "saved"),
+    [(True, "accept_run"), (True, "claim_run"), (False, "accept_run"), (False, "append")],
+)
 @pytest.mark.parametrize("lost", ["its call", "its end"])
 async def test_a_run_that_was_rolled_back_never_runs_again(
-    wire, server, services, shop, saved, lost
+    wire, server, services, shop, waits, saved, lost
 ):
     gate = shop.hold("refund")
     wire.after(saved, server.admin.save)
@@ -35,7 +39,8 @@ async def test_a_run_that_was_rolled_back_never_runs_again(
         shop.replica(services[0], lease=1) as runs,
         shop.replica(services[1], lease=1) as peer,
     ):
-        run = await start(runs, "refund", idempotency_key="k")
+        starting = partial(start_queued, runs, services[0]) if waits else partial(start, runs)
+        run = await starting("refund", idempotency_key="k")
         await shop.reaching("refund")
         if lost == "its end":
             gate.set()
@@ -52,7 +57,7 @@ async def test_a_run_that_was_rolled_back_never_runs_again(
 async def test_a_run_whose_message_alone_was_rolled_back_is_interrupted(
     wire, server, services, shop
 ):
-    wire.after("claim_run", server.admin.save)
+    wire.after("accept_run", server.admin.save)
     gate, root = (
         shop.hold("model"),
         shop.agent(before_model_callback=lambda **_: shop.step("model")),
@@ -65,14 +70,18 @@ async def test_a_run_whose_message_alone_was_rolled_back_is_interrupted(
         assert ((await end_of(runs, run)).error, shop.calls()) == (ROLLED_BACK, [])
 
 
-async def test_a_follower_is_told_that_its_frames_were_rolled_back(wire, server, services, shop):
-    shop.hold("answer")
+@pytest.mark.parametrize("waits", [True, False])
+async def test_a_follower_is_told_that_its_frames_were_rolled_back(
+    wire, server, services, shop, waits
+):
+    gate = shop.hold("answer")
     wire.after("accept_run", server.admin.save)
-    async with shop.replica(services[0], lease=1) as runs:
-        run = await start(runs)
+    async with shop.replica(services[0], lease=1) as runs, shop.replica(services[1]) as peer:
+        run = await (start_queued(runs, services[0]) if waits else start(runs))
         seen = await anext(runs.follow(**IDS, run_id=run.id))
         server.restart()
-        await end_of(runs, run)
+        gate.set()
+        await end_of(peer, run)
         with pytest.raises(FramesGoneError):
             await frames_of(runs, run, after=seen.cursor)
 
@@ -111,7 +120,7 @@ async def test_after_a_restart_a_run_moves_only_if_its_holder_found_it_whole(
         if has_checked:
             restart()
             wire.reset()
-            await eventually(lambda: wire.trips.count("renew_run") > 5)
+            await eventually(lambda: wire.trips.count("renew_runs") > 5)
     if not has_checked:
         restart()
     async with shop.replica(services[1], lease=1) as peer:
@@ -141,7 +150,7 @@ async def test_a_holder_has_a_lease_to_come_back_after_an_outage(
             return shop.reached["answer"]
 
     async def come_back_last():
-        wire.before("renew_run", come_back_last)
+        wire.before("renew_runs", come_back_last)
         await eventually(lambda: is_back and wire.trips.count(script) >= times)
 
     async with contextlib.AsyncExitStack() as stack:
@@ -154,12 +163,12 @@ async def test_a_holder_has_a_lease_to_come_back_after_an_outage(
             waiting = asyncio.create_task(take_a_turn())
             await eventually(lambda: script in wire.trips)
         is_back = False
-        wire.before("renew_run", come_back_last)
+        wire.before("renew_runs", come_back_last)
         with frozen(server):
             await asyncio.sleep(3)
         wire.reset()
         is_back = True
-        await eventually(lambda: "renew_run" in wire.trips)
+        await eventually(lambda: "renew_runs" in wire.trips)
         gate.set()
         ended = await end_of(runs, run)
     wire.forget_plans()

@@ -273,7 +273,7 @@ async def test_a_run_stops_without_waiting_for_its_next_renewal(backend, how):
 async def test_a_run_does_not_create_its_erased_session_again(simple, wire):
     service, shop = simple.service(), Shop()
     await service.create_session(**SESSION)
-    wire.after("claim_run", lambda: erase(simple.service(), "user"))
+    wire.after("accept_run", lambda: erase(simple.service(), "user"))
     async with Runs(shop.runner(service, auto_create_session=True), lease=3600) as runs:
         await start(runs, "zanzibar")
         await eventually(lambda: wire.all_fired)

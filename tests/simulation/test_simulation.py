@@ -35,7 +35,14 @@ def test_the_service_keeps_its_guarantees(server):
     assert all(tally[f"conflicts: {name}"] for name in ("claim", "tally"))
     assert tally["appends: refreshed the Session"] > 10
     assert tally["subscribers: changes heard"] > 100
-    for script in ("accept_run", "claim_run", "renew_run", "end_run", "hand_over_run", "adopt_run"):
+    for script in (
+        "accept_run",
+        "claim_run",
+        "renew_runs",
+        "end_run",
+        "hand_over_run",
+        "adopt_run",
+    ):
         assert tally[f"runs: {script} ok"] > 3, script
     assert all(tally[f"runs: add_frames {status}"] > 10 for status in ("ok", "lost"))
     assert tally["archive: commit_archiving ok"] > 3 and tally["archive: restore_entries ok"] > 3

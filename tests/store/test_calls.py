@@ -36,7 +36,8 @@ def test_every_script_has_a_call():
 def test_a_script_reads_exactly_the_fields_of_its_call(path):
     """A name that Lua does not know would be nil, and no error."""
     source = script_of(calls()[path], True).source.decode()
-    assert set(re.findall(r"\bargs\.(\w+)", source)) == {f.name for f in fields(calls()[path])}
+    given = {f.name for f in fields(calls()[path])} | set(re.findall(r"\bargs\.(\w+) = ", source))
+    assert set(re.findall(r"\bargs\.(\w+)", source)) == given
     assert set(re.findall(r"(?<![\w/])keys\.(\w+)", source)) <= set(Keys._fields)
 
 

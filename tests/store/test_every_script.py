@@ -61,7 +61,7 @@ async def changes(store, wire):
 
 async def turns(store, wire):
     async with store.service().turn(**SESSION, lease=1):
-        await eventually(lambda: "renew_turn" in wire.trips)
+        await eventually(lambda: "renew_turns" in wire.trips)
     assert not store.keys("*:turn:*")
 
 

@@ -135,6 +135,12 @@ async def start(runs, tools="", **options):
     return await runs.start(**IDS, new_message=message, **options)
 
 
+async def start_queued(runs, service, tools="", **options):
+    """It finds the turn taken, and so asks for it in a call of its own."""
+    async with service.turn(**SESSION, lease=1):
+        return await start(runs, tools, **options)
+
+
 async def frames_of(runs, run, **options):
     async with asyncio.timeout(30):
         return [frame async for frame in runs.follow(**IDS, run_id=run.id, **options)]

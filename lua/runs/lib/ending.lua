@@ -31,6 +31,7 @@ function ending.cancel(run)
   if run.started then
     run.is_cancelled = true
     ledger.store(run)
+    require('runs/lib/alerts').send()
   else
     ending.finish(run, 'cancelled', '')
   end

@@ -6,6 +6,7 @@ local run_keys = args.run_keys
 local frames = {}
 
 local MOST_BYTES, FEWEST_KEPT = 16 * 1048576, 16
+local NO_HOLDER = '0'
 
 -- `kind` is 'start', 'event', 'restart' or 'end'. An entry's offset counts the bytes before it.
 function frames.add(run, kind, body, sealed_error)
@@ -14,6 +15,13 @@ function frames.add(run, kind, body, sealed_error)
   redis.call('XADD', run_keys.frames, call.digits(header.frame) .. '-' .. run.holder, 'kind', kind,
     'run', run.id, 'offset', call.digits(header.bytes), 'body', body, 'error', sealed_error or '')
   header.bytes = header.bytes + #body
+end
+
+-- Followers in the holder's own process get partial frames before Redis does. So that those who are
+-- ahead can be told, the record notes where the holder's frames ended.
+function frames.close_for_holder(run)
+  run.last_frames = run.last_frames or {}
+  run.last_frames[run.holder], run.holder = ledger.header.frame, NO_HOLDER
 end
 
 function frames.trim_to_size()

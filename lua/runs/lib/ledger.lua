@@ -4,24 +4,32 @@
 -- and a ticket there while a replica answers for it. Without a live ticket it is an orphan.
 local turn = require 'lib/turn'
 
-local run_keys = args.run_keys
 local ledger = {}
 
 local SWEEP_PER_WRITE = 16
 
-local epoch = redis.call('HGET', keys.head, 'epoch')
-local birth = epoch and string.match(epoch, '^%d+')
-local stored = redis.call('HGET', run_keys.runs, 'header')
-local header = stored and cjson.decode(stored)
--- An expiry leaves the runs of an earlier session with this id.
-ledger.has_session, ledger.header = birth, header and header.birth == birth and header or nil
+local run_keys
+
+-- Turns to the session of `keys.head` and `args.run_keys`. The call's own is open from the start.
+-- `ledger.birth` is false if there is no such session.
+function ledger.open()
+  run_keys = args.run_keys
+  local epoch = redis.call('HGET', keys.head, 'epoch')
+  local birth = epoch and string.match(epoch, '^%d+')
+  local stored = redis.call('HGET', run_keys.runs, 'header')
+  local header = stored and cjson.decode(stored)
+  -- An expiry leaves the runs of an earlier session with this id.
+  ledger.birth, ledger.header = birth, header and header.birth == birth and header or nil
+end
+
+if args.run_keys then ledger.open() end
 
 function ledger.begin()
   if not ledger.header then
     redis.call('UNLINK', run_keys.runs, run_keys.frames)
     -- Frames are numbered from the time, so that an old cursor does not fit a new ledger.
     ledger.header = {
-      birth = birth, oldest = 1, count = 0, queue = '',
+      birth = ledger.birth, oldest = 1, count = 0, queue = '',
       origin = call.now, frame = call.now, bytes = 0, oldest_framed = 1,
     }
   end

@@ -7,10 +7,15 @@ local ledger = require 'runs/lib/ledger'
 
 local rollback = {}
 
+local replication_id
+
 -- '' on a server that does not say.
 function rollback.replication_id()
-  local info = redis.pcall('INFO', 'replication')
-  return type(info) == 'string' and string.match(info, 'master_replid:(%x+)') or ''
+  if not replication_id then
+    local info = redis.pcall('INFO', 'replication')
+    replication_id = type(info) == 'string' and string.match(info, 'master_replid:(%x+)') or ''
+  end
+  return replication_id
 end
 
 -- The server's replication id, if the run has not been found whole under it.

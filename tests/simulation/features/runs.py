@@ -114,10 +114,15 @@ class Runs(Feature):
             for run in model.unfinished() if on_busy == "interrupt" else ():
                 if not run.is_answer:
                     self._cancel(run, now)
+            has_turn = '"running"' in self._steps[call].reply
+            must_wait = is_tied or model.unfinished()
+            require(not (has_turn and must_wait), f"{call} got the turn at once")
             fields = keeper.run_id, key, body, not is_tied, keeper, now + self._lease_ms
-            model.runs.append(ModelRun(*fields, is_answer=is_answer))
+            model.runs.append(run := ModelRun(*fields, is_answer=is_answer))
             self._keepers.append(keeper)
             keeper.turn = self._turns.expect(call, self._settings.lease)
+            if has_turn:
+                self._grant(call, run)
             self._note_stored(call, keeper.run_id, *[body] * (not key))
             self._land(call, model)
             return "ok"
@@ -126,14 +131,15 @@ class Runs(Feature):
         message = types.UserContent([types.Part(text=body), *[answer] * is_answer])
         request = RunRequest(new_message=message).encode(2**20)
         moves = "once begun" if is_tied else "always"
-        accepting = self._ticket(call, keeper).accept(
-            request, on_busy=on_busy, key=key, moves=moves
-        )
+        ticket = self._ticket(call, keeper)
+        accepting = ticket.accept(request, on_busy=on_busy, key=key, moves=moves)
         details = f"{keeper.run_id} {on_busy} key={key} {body}"
         run = await self._make(call, "accept_run", details, accepting, step, may_be_overtaken=True)
         model = self._model(call.ids)
         wanted = model.find(self._now, id=keeper.run_id) or model.find(self._now, key=key)
         require(run.id == wanted.id, f"{call} returned the run {run.id}, not {wanted.id}")
+        if ticket.claim and keeper.written is None:
+            keeper.written = ticket.claim.frames_written
 
     async def keep(self, call):
         """Mostly by a keeper that can get on. The others have been replaced, or must wait."""
@@ -162,10 +168,7 @@ class Runs(Feature):
                     status == "waiting" and self._turns.may_be_held(call, apart_from=ours)
                 ):
                     return "waiting"
-                self._turns.grant(keeper.turn)
-                run.status, run.claims = "running", run.claims + 1
-                run.events_before = run.events_before if run.frames else self._events(call)
-                run.frames = run.frames or [("start", None)]
+                self._grant(call, run)
                 self._land(call, model)
             return "ok"
 
@@ -174,7 +177,7 @@ class Runs(Feature):
             call, "claim_run", keeper.run_id, ticket.ask(), step, may_be_overtaken=True
         )
         if outcome.status == "ok" and keeper.written is None:
-            claim = ticket.claim_in(outcome)
+            claim = ticket.claim_in(*outcome.details)
             run = self._model(call.ids).find(self._now, keeper=keeper)
             found = ticket.request_in(claim).new_message.parts[0].text, ticket.cancelled.done()
             require(found == (run.body, run.is_cancelled), f"{call} is off")
@@ -192,7 +195,7 @@ class Runs(Feature):
             return "ok"
 
         ticket = self._ticket(call, keeper)
-        await self._make(call, "renew_run", "", ticket.renew(), step)
+        await self._make(call, "renew_runs", "", ticket.renew(), step)
         await asyncio.sleep(0)  # a renewal reports to the ticket's event loop
         if self._steps[call].status == "ok":
             self._check_told(call, keeper, ticket)
@@ -318,7 +321,7 @@ class Runs(Feature):
             FramesGoneError: lambda: self._are_frames_gone(run),
         }
         reading = await call.make(store.read_frames(run.id, *follower.position), refusals)
-        found = _told(store, reading.frames)
+        found = _told(reading.frames)
         require(found == run.frames[seen:], f"{call} read {found}, not {run.frames[seen:]}")
         self.world.tally["runs: frames followed"] += len(found)
         for frame in reading.frames[-1:]:
@@ -330,6 +333,8 @@ class Runs(Feature):
             return
         call, reply = request.call, replies[0]
         if isinstance(reply, list) and (status := reply[0].decode()) != "no_layout":
+            if script.name == "renew_runs":
+                status = reply[1][0][0].decode()
             script.status, script.reply = status, repr(reply)
             if script.name == "adopt_run":
                 began = int(request.commands[0][-2]) - call.timeout * 1000
@@ -354,7 +359,7 @@ class Runs(Feature):
         has_orphan = bool(model.orphan(self._now))
         require(store.has_orphan == has_orphan, f"{when}, has_orphan is not {has_orphan}")
         for run in [run for run in runs if run.frames and not self._are_frames_gone(run)][-2:]:
-            found = _told(store, (await store.read_frames(run.id, None, "")).frames)
+            found = _told((await store.read_frames(run.id, None, "")).frames)
             require(found == run.frames, f"{when}, {run.id} has {found}, not {run.frames}")
 
     async def _make(self, call, script, details, awaitable, step, may_be_overtaken=False):
@@ -365,6 +370,12 @@ class Runs(Feature):
         call.announce(script, details)
         self._steps[call], call.may_be_overtaken = Script(script, step), may_be_overtaken
         return await call.make(awaitable, REFUSALS)
+
+    def _grant(self, call, run):
+        self._turns.grant(run.keeper.turn)
+        run.status, run.claims = "running", run.claims + 1
+        run.events_before = run.events_before if run.frames else self._events(call)
+        run.frames = run.frames or [("start", None)]
 
     def _cancel(self, run, now):
         if run.keeper and not run.frames:
@@ -423,10 +434,10 @@ class Runs(Feature):
         return self.world.features[Turns]
 
 
-def _told(store, frames):
+def _told(frames):
     def detail(frame):
         if frame.kind == "event":
-            return store.event_in(frame).content.parts[0].text
-        return store.run_from(frame.body, frame.error).status if frame.kind == "end" else None
+            return frame.event().content.parts[0].text
+        return frame.run().status if frame.kind == "end" else None
 
     return [(frame.kind, detail(frame)) for frame in frames]
