@@ -138,8 +138,13 @@ def _locals_on_call_stack() -> Iterator[object]:
 
 def abort_argument(runner: Runner, signal: asyncio.Event) -> dict[str, Any]:
     """For `run_async`. ADK 2.8 takes no signal."""
-    takes_signal = "abort_signal" in inspect.signature(runner.run_async).parameters
-    return {"abort_signal": signal} if takes_signal else {}
+    run_async = getattr(runner.run_async, "__func__", runner.run_async)
+    return {"abort_signal": signal} if _takes_abort_signal(run_async) else {}
+
+
+@functools.lru_cache(maxsize=16)
+def _takes_abort_signal(run_async: Callable[..., Any]) -> bool:
+    return "abort_signal" in inspect.signature(run_async).parameters
 
 
 def stock_class_of(agent: object) -> type[BaseAgent] | None:

@@ -13,7 +13,8 @@ for version = 0, files.count(args.file) - 1 do
     files.field(args.file, version, 'details'), files.field(args.file, version, 'part'))
 end
 redis.call('HDEL', files.hash, args.file, args.file .. ':name')
-if #redis.call('HKEYS', files.hash) == 1 then -- only the record of its encryption key
+-- The last field is the record of its encryption key.
+if files.has_few_fields(files.hash) and #redis.call('HKEYS', files.hash) == 1 then
   redis.call('UNLINK', files.hash)
   attachments.unlist(keys.sessions_with_artifacts, args.member)
 end

@@ -73,10 +73,12 @@ function expiry.unlist(member)
   end
 end
 
--- Gives the user's own keys `ttl` from now, and no less than the user's sessions have.
-function expiry.keep_user_data(user_keys, ttl)
-  local moment = last_expiry(USER)
-  for _, key in ipairs(user_keys) do
+-- Gives the user's own keys `ttl` from now, and no less than the user's sessions have. With 0 they
+-- last for ever.
+function expiry.keep_user_data(ttl)
+  local moment = ttl > 0 and last_expiry(USER)
+  if moment and call.has_lasting_users then redis.call('HDEL', keys.layout, 'lasting_users') end
+  for _, key in ipairs({ keys.user_state, keys.user_artifacts, keys.memory }) do
     expire(key, moment and math.max(moment, call.now + ttl))
   end
 end

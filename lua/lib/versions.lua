@@ -15,6 +15,12 @@ function versions.record(hash, write_id)
   end
 end
 
+-- A hash's keys and records, or 'same' if it has the version that the reader knows.
+function versions.unless_known(hash, version)
+  return version ~= '' and redis.call('HGET', hash, FIELD) == version and 'same'
+    or redis.call('HGETALL', hash)
+end
+
 -- Those of the `known` scopes whose version is another by now.
 function versions.outdated(known)
   local scopes = {}

@@ -29,6 +29,7 @@ local added = 0
 for _, addition in ipairs(args.additions) do
   local item, states = addition.item, log.states(addition.item.id)
   if addition.seen == '*' or is_as_seen(states, item.session, addition.seen) then
+    log.has_waste = log.has_waste or not states -- the mark of its deletion
     states = states or {}
     log.erase(states[item.session], 'r')
     if addition.seen == '*' and item.session == log.DIRECT then
@@ -43,6 +44,7 @@ for _, addition in ipairs(args.additions) do
     added = added + 1
   end
 end
+if log.has_waste then log.sweep() end
 if redis.call('EXISTS', keys.memory) == 1 then
   call.record_layout()
   keyring.record_in(keys.memory)

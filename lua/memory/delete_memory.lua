@@ -7,7 +7,9 @@ local log = require 'memory/lib/log'
 local refusal = guard.wrong_type(keys.memory, 'hash')
 if refusal then return refusal end
 
-for _, state in pairs(log.states(args.id) or {}) do
+local states = log.states(args.id) or {}
+if next(states) then log.sweep() end -- first, while the id's earlier deletions mark nothing
+for _, state in pairs(states) do
   if string.match(state, '^%d+$') then
     log.erase(state, 'd')
     log.set_states(args.id, nil)

@@ -1,17 +1,23 @@
 #!lua flags=no-writes
--- Reads a slice of the items behind the caller's last one, or from the first if the log lacks that.
+-- Reads a slice of the items behind the caller's last one. It starts from the first if the log is
+-- not the one that the caller has seen, or has swept erasures that the caller has not.
 -- Owner:   a user
--- Replies: {ok, how many items the log has, the number of the first one read, items}
+-- Replies: {ok, how many items the log has had, the number of the first one read, items or '' for
+--           those swept, the caller's next anchor, its stamp}
 local stamps = require 'memory/lib/stamps'
 
 -- The caller indexes a slice without yielding to its event loop.
-local SLICE_ITEMS = 200
+local SLICE_ITEMS, SLICE_NUMBERS = 200, 1000
 
-local count = tonumber(redis.call('HGET', keys.memory, 'count') or 0)
-local first = stamps.match(args.last, args.last_stamp) and args.last + 1 or 1
-local items, bytes = {}, 0
-while first + #items <= count and #items < SLICE_ITEMS and bytes < call.SLICE_BYTES do
-  local item = redis.call('HGET', keys.memory, call.digits(first + #items))
-  items[#items + 1], bytes = item, bytes + #item
+local found = redis.call('HMGET', keys.memory, 'count', 'swept')
+local count, swept = tonumber(found[1] or 0), tonumber(found[2] or 0)
+local goes_on = args.last > 0 and args.anchor >= swept and stamps.match(args.anchor, args.stamp)
+local first = goes_on and args.last + 1 or 1
+local last = math.min(count, first + SLICE_NUMBERS - 1)
+local items, present, bytes = {}, 0, 0
+while first + #items <= last and present < SLICE_ITEMS and bytes < call.SLICE_BYTES do
+  local item = redis.call('HGET', keys.memory, call.digits(first + #items)) or ''
+  items[#items + 1], present, bytes = item, present + math.min(#item, 1), bytes + #item
 end
-return { 'ok', count, first, items }
+local anchor = goes_on and math.max(args.anchor, args.last + #items) or count
+return { 'ok', count, first, items, anchor, stamps.of(anchor) }

@@ -18,8 +18,11 @@ function call.digits(number)
   return string.format('%.0f', number)
 end
 
-local layout = redis.call('HMGET', keys.layout, 'format', 'partitions', 'feed_ttl', 'key')
+local layout = redis.call('HMGET', keys.layout,
+  'format', 'partitions', 'feed_ttl', 'key', 'lasting_users')
 call.stored_feed_ttl, call.stored_key = tonumber(layout[3] or ''), layout[4] or nil
+-- No user's data in this slot has ever been given a lifetime.
+call.has_lasting_users = layout[5] or not layout[1]
 
 -- The reply for a replica that would misread this slot, or nil.
 function call.disagreement()
@@ -43,6 +46,9 @@ function call.record_layout()
   if call.stored_feed_ttl == ours.feed_ttl and layout[1] == ours.format then return end
   if call.stored_feed_ttl and call.stored_feed_ttl ~= ours.feed_ttl then
     note_last_use(call.stored_feed_ttl)
+  end
+  if not layout[1] and ours.user_ttl == 0 then
+    redis.call('HSET', keys.layout, 'lasting_users', 1)
   end
   redis.call('HSET', keys.layout,
     'format', ours.format, 'partitions', ours.partitions, 'feed_ttl', ours.feed_ttl)

@@ -5,9 +5,9 @@ local guard = {}
 local function forbidden()
   -- The commands that a script may reach after its first write, and the arguments each needs.
   local commands = {
-    EXISTS = 1, HDEL = 2, HGETALL = 1, HSET = 3, PERSIST = 1, PEXPIREAT = 2, UNLINK = 1,
-    XADD = 4, XLEN = 1, XRANGE = 3, XREVRANGE = 3, XTRIM = 3, ZADD = 3, ZCARD = 1, ZRANGE = 3,
-    ZREM = 2,
+    EXISTS = 1, HDEL = 2, HGETALL = 1, HSET = 3, PERSIST = 1, PEXPIREAT = 2, RENAME = 2,
+    UNLINK = 1, XADD = 4, XLEN = 1, XRANGE = 3, XREVRANGE = 3, XTRIM = 3, ZADD = 3, ZCARD = 1,
+    ZRANGE = 3, ZREM = 2,
   }
   local filler = { keys.layout, keys.layout, keys.layout, keys.layout }
   for command, arity in pairs(commands) do
@@ -26,21 +26,21 @@ end
 
 guard.wrong_type = wrong_type
 
-local function wrong_index_type()
-  return wrong_type(keys.user_by_time, 'zset') or wrong_type(keys.user_by_expiry, 'zset')
-    or wrong_type(keys.partition_by_time, 'zset') or wrong_type(keys.partition_by_expiry, 'zset')
+local function wrong_among(expected, ...)
+  for i = 1, select('#', ...) do
+    local refusal = wrong_type(keys[select(i, ...)], expected)
+    if refusal then return refusal end
+  end
 end
 
-local function wrong_state_type()
-  return wrong_type(keys.session_state, 'hash') or wrong_type(keys.user_state, 'hash')
-    or wrong_type(keys.app_state, 'hash') or wrong_type(keys.user_feed, 'stream')
-    or wrong_type(keys.app_feed, 'stream') or wrong_type(keys.pointers, 'stream')
-end
-
--- An append that changes no state is the commonest write, and needs only the indexes.
+-- Of the keys that the script has. An append that changes no state is the commonest write, and
+-- needs only the indexes.
 local function wrong_types(write)
-  local has_no_changes = write.changes and #write.changes == 0
-  return wrong_index_type() or (not has_no_changes and wrong_state_type())
+  local refusal = wrong_among('zset',
+    'user_by_time', 'user_by_expiry', 'partition_by_time', 'partition_by_expiry')
+  if refusal or (write.changes and #write.changes == 0) then return refusal end
+  return wrong_among('hash', 'session_state', 'user_state', 'app_state')
+    or wrong_among('stream', 'user_feed', 'app_feed', 'pointers')
 end
 
 -- Runs before every script. Returns the reply to give in place of running it, if there is one.

@@ -5,6 +5,7 @@
 --          | {duplicate, each event's entry in digests, or ''}
 --          | {missing} | {damaged} | {archived, copy} | {turn_lost}
 --          | {stale, epoch, id of the last event} | {conflict, records} | {late}
+--          | {expires} if the caller must say that something `may_expire`
 local events = require 'lib/events'
 local head = require 'lib/head'
 local retention = require 'lib/retention'
@@ -15,6 +16,7 @@ local versions = require 'lib/versions'
 local session, problem = head.open(keys)
 if not session then return { problem } end
 if session.archived then return { 'archived', session.archived } end
+if not args.may_expire and retention.needs_expiry(session) then return { 'expires' } end
 
 -- Before the revision check: an event that is appended again is behind its own first append.
 local entries, repeated = {}, false

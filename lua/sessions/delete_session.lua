@@ -3,6 +3,7 @@
 -- It also erases its values from the user's feed.
 -- Owner:   a session
 -- Replies: {ok, the partition's store id if it has ever archived, or ''} | {turn_lost}
+--          | {more} | {busy}, as lib/erasure says
 local attachments = require 'lib/attachments'
 local erasure = require 'lib/erasure'
 local expiry = require 'lib/expiry'
@@ -12,9 +13,12 @@ local turn = require 'lib/turn'
 
 if guard.lost_turn(args.fence) then return { 'turn_lost' } end
 
-local was_stored = retention.clear_session()
-local was_in_feed = not args.keep_feed and erasure.of_session(args.notice, was_stored)
-if was_stored or was_in_feed then
+local unfinished, was_in_feed
+if not args.keep_feed then
+  unfinished, was_in_feed = erasure.of_session(args.notice, retention.has_session())
+  if unfinished then return unfinished end
+end
+if retention.clear_session() or was_in_feed then
   feed.record({ scope = 'session', is_deletion = true, notice = args.notice, overwritten = '[]' },
     args.write_id)
 end

@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- Reads a session's state, and those of the wanted events that the caller has not cached.
+-- Reads what the caller has not cached of a session's state, and of the wanted events.
 -- The caller asks separately for any before those that it has.
 -- Owner:   a session
 -- Replies: {ok, '', epoch, id of the last event, time, ttl, session state, user state, app state,
@@ -7,6 +7,7 @@
 --           outline or ''} | {archived, copy, the same with no events} | {missing} | {damaged}
 local head = require 'lib/head'
 local slices = require 'lib/slices'
+local versions = require 'lib/versions'
 
 local session, problem = head.open(keys)
 if not session then return { problem } end
@@ -42,7 +43,7 @@ local copy = args.recent ~= 0 and session.archived
 return {
   copy and 'archived' or 'ok', copy or '', session.epoch, session.last, session.time, session.ttl,
   redis.call('HGETALL', keys.session_state),
-  redis.call('HGETALL', keys.user_state),
-  redis.call('HGETALL', keys.app_state),
+  versions.unless_known(keys.user_state, args.user_version),
+  versions.unless_known(keys.app_state, args.app_version),
   first, cache, events, outline,
 }

@@ -1,7 +1,7 @@
 #!lua flags=no-writes
 -- Reads the state that the owner has of its own.
 -- Owner:   an app, a user or a session
--- Replies: {ok, keys and records, pending intent, 1 if the layout is recorded}
+-- Replies: {ok, keys and records or 'same', pending intent, 1 if the layout is recorded}
 --          | {missing} | {damaged}
 local head = require 'lib/head'
 local intent = require 'lib/intent'
@@ -17,7 +17,7 @@ if args.key then
   local record = redis.call('HGET', hash, args.key)
   records = record and { args.key, record } or {}
 else
-  records = redis.call('HGETALL', hash)
+  records = require('lib/versions').unless_known(hash, args.version)
 end
 
 local pending = intent.pending()

@@ -1,7 +1,7 @@
 #!lua
 -- Makes a staged session appear whole. It replaces only an earlier import that no one wrote to.
 -- Owner:   a session
--- Replies: {ok} | {changed} | {expired}
+-- Replies: {ok} | {changed} | {expired} | {more} | {busy}, as lib/erasure says
 local erasure = require 'lib/erasure'
 local events = require 'lib/events'
 local feed = require 'lib/feed'
@@ -25,6 +25,11 @@ if redis.call('XLEN', args.staged_events) ~= session.count
   or (session.count > 0 and redis.call('EXISTS', args.staged_digests) == 0) then
   return { 'expired' }
 end
+if args.replacing ~= '' then
+  args.changes[1].is_deletion = true
+  local unfinished = erasure.of_session(args.changes[1].notice, true)
+  if unfinished then return unfinished end
+end
 
 session.last = call.digits(session.count) .. '-' .. args.write_id
 session.newest = events.newest(args.staged_events)
@@ -38,10 +43,6 @@ end
 redis.call('HDEL', keys.head, 'archived', 'archiving')
 call.record_layout()
 keyring.record()
-if args.replacing ~= '' then
-  args.changes[1].is_deletion = true
-  erasure.of_session(args.changes[1].notice, true)
-end
 state.check(args.changes)
 state.apply(args.changes, args.write_id)
 retention.save(session, args.member)

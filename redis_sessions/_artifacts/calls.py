@@ -34,6 +34,8 @@ class ReadVersions(ScriptCall):
 
 class ListArtifacts(ScriptCall):
     LUA = "artifacts/list_artifacts.lua"
+    user_cursor: bytes
+    session_cursor: bytes
 
 
 class DeleteArtifact(ScriptCall):

@@ -1,6 +1,7 @@
 """Seals, stores and reads the versions of files."""
 
 import hashlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from google.genai import types
@@ -9,6 +10,7 @@ from .._backend import Backend
 from .._codec.envelope import Binding
 from .._codec.events import document_of, model_from
 from .._codec.values import pack, unpack
+from .._common.batches import in_batches
 from .._common.errors import LimitExceededError
 from .._common.limits import check_name, check_size
 from .._common.offloading import off_loop_if
@@ -17,7 +19,7 @@ from .._store.keys import Owner
 from .calls import DeleteArtifact, ListArtifacts, LoadArtifact, ReadVersions, SaveArtifact
 
 USER_PREFIX = "user:"
-_VERSIONS_PER_READ = 500
+_VERSIONS_PER_READ, _NAMES_AT_ONCE = 500, 1000
 _LARGE_BYTES = 2**20
 # So that a file of exactly max_artifact_bytes fits, with its type and display name.
 _ROOM_BESIDE_CONTENT = 4096
@@ -116,13 +118,27 @@ class ArtifactStore:
 
     async def files(self, owner: Owner) -> list[File]:
         """The user's files, and the session's if `owner` is one."""
-        outcome = await self._backend.executor.run(ListArtifacts(), owner)
         owners = self._backend.keys.owner(owner.app, owner.user), owner
-        return [
-            File(each, self._backend.envelope.open(name, _name_binding(each)).decode())
-            for each, names in zip(owners, outcome.details, strict=True)
-            for name in names
-        ]
+        names = zip(owners, await self.sealed_names(owner), strict=True)
+        sealed = [(each, name) for each, its_names in names for name in its_names]
+
+        def unseal(batch: Sequence[tuple[Owner, bytes]]) -> Iterator[File]:
+            for each, name in batch:
+                yield File(each, self._backend.envelope.open(name, _name_binding(each)).decode())
+
+        # A file that is saved meanwhile can come twice, sealed anew.
+        return [*dict.fromkeys(await in_batches(unseal, sealed, _NAMES_AT_ONCE))]
+
+    async def sealed_names(self, owner: Owner) -> list[set[bytes]]:
+        """Of the user's files, and of the session's."""
+        cursors, found = [b"0", b"0"], [set[bytes](), set[bytes]()]
+        while any(cursors):
+            call = ListArtifacts(user_cursor=cursors[0], session_cursor=cursors[1])
+            pages = (await self._backend.executor.run(call, owner)).details
+            cursors = [cursor for cursor, _ in pages]
+            for so_far, (_, names) in zip(found, pages, strict=True):
+                so_far.update(names)
+        return found
 
     async def delete(self, file: File) -> None:
         call = DeleteArtifact(member=file.owner.member, file=file.digest)

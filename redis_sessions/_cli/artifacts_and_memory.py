@@ -3,7 +3,6 @@
 from collections import deque
 from typing import Any
 
-from .._artifacts.calls import ListArtifacts
 from .._artifacts.store import ArtifactStore
 from .._backend import Backend
 from .._memory.items import ENTRY, Item
@@ -32,7 +31,8 @@ async def latest_memories(backend: Backend, user: Owner, limit: int) -> dict[str
 
 async def count_artifacts(backend: Backend, owner: Owner) -> int:
     """A session's own files, or a user's and all their sessions'. It decodes nothing."""
-    of_user, of_session = (await backend.executor.run(ListArtifacts(), owner)).details
+    store = ArtifactStore(backend, backend.options.max_artifact_bytes)
+    of_user, of_session = await store.sealed_names(owner)
     if owner.session is not None:
         return len(of_session)
     count, index = len(of_user), owner.keys.sessions_with_artifacts

@@ -1,5 +1,6 @@
 """`serve`."""
 
+import gc
 import importlib
 import logging
 import math
@@ -100,5 +101,6 @@ def serve(
         raise FilesOnDiskError(agents_dir, error.store, url) from None
     check_plugins(options.get("extra_plugins", ()), api_server_of(app).agent_loader)
     announce_storage(app.state.redis_sessions_storage)
+    gc.freeze()  # or each full collection would stop every stream to walk all that is imported
     graceful = math.ceil(options["shutdown_grace"]) + _SECONDS_PAST_GRACE
     uvicorn.run(app, host=host, port=port, timeout_graceful_shutdown=graceful, log_level=log_level)

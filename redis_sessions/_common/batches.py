@@ -7,7 +7,7 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_SCRIPT_ITEMS = 500
+_SCRIPT_ITEMS = 200
 _SCRIPT_BYTES = 2**20
 
 

@@ -13,9 +13,11 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from .._common.errors import LimitExceededError
 from .._store import origins
 from . import sse
 from .errors import REFUSALS, answer_to
+from .item_count import ItemCount
 from .replica import LAST_WORDS_SECONDS, Replica
 
 logger = logging.getLogger("redis_sessions")
@@ -24,7 +26,7 @@ RUN_ID = "redis_sessions.run_id"
 """The key in a request's ASGI scope for the run that it started."""
 
 _LEAST_BODY_LIMIT = 32 * 2**20
-_TRY_AGAIN_LATER = 1013
+_TOO_BIG, _TRY_AGAIN_LATER = 1009, 1013
 _CLIENT_CLOSED_REQUEST = 499
 
 
@@ -60,11 +62,13 @@ class RequestMiddleware:
             if scope["type"] == "http" and not has_begun:
                 await response(scope, receive, send_on)
 
-        has_limit = scope.get("method", "GET") != "GET" and is_for(self._routes, scope)
+        serve = self._app
+        if scope.get("method") != "GET" and is_for(self._routes, scope):
+            serve = self._with_body_limit if scope["type"] == "http" else self._with_message_limit
         grace = self._replica.settings.shutdown_grace + LAST_WORDS_SECONDS
         try:
             async with self._replica.drain.limit(grace):
-                await (self._with_body_limit if has_limit else self._app)(scope, receive, send_on)
+                await serve(scope, receive, send_on)
         except ClientDisconnect:
             await answer(Response(status_code=_CLIENT_CLOSED_REQUEST))
         except HTTPException as error:
@@ -86,12 +90,15 @@ class RequestMiddleware:
 
     async def _with_body_limit(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Starlette counts the bytes. The answer is ours, as its own does not name the limit."""
-        limit = self._max_body_bytes
+        limit, items = self._max_body_bytes, self._item_count()
 
         async def serve(scope: Scope, receive_within_limit: Receive, _: Send) -> None:
             async def receive_or_explain() -> Message:
                 try:
-                    return await receive_within_limit()
+                    items.add((message := await receive_within_limit()).get("body", b""))
+                    return message
+                except LimitExceededError as error:
+                    raise HTTPException(413, str(error)) from None
                 except HTTPException:
                     detail = f"The request's body is past the limit of {limit} bytes"
                     raise HTTPException(413, detail) from None
@@ -99,3 +106,19 @@ class RequestMiddleware:
             await self._app(scope, receive_or_explain, send)
 
         await RequestBodyLimitMiddleware(serve, limit)(scope, receive, send)
+
+    async def _with_message_limit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """For a WebSocket. The ASGI server limits the bytes."""
+
+        async def receive_or_close() -> Message:
+            try:
+                self._item_count().add(((message := await receive()).get("text") or "").encode())
+                return message
+            except LimitExceededError as error:
+                await send({"type": "websocket.close", "code": _TOO_BIG, "reason": str(error)})
+                return {"type": "websocket.disconnect", "code": _TOO_BIG}
+
+        await self._app(scope, receive_or_close, send)
+
+    def _item_count(self) -> ItemCount:
+        return ItemCount(self._replica.backend.options.max_event_bytes)

@@ -42,11 +42,12 @@ class DeleteMemory(ScriptCall):
 class ReadMemoryLog(ScriptCall):
     LUA = "memory/read_memory_log.lua"
     last: int
-    last_stamp: bytes
+    anchor: int
+    stamp: bytes
 
 
 class ReadMemoryFields(ScriptCall):
     LUA = "memory/read_memory_fields.lua"
-    last: int
-    last_stamp: bytes
+    anchor: int
+    stamp: bytes
     fields: Sequence[str]

@@ -5,7 +5,7 @@ import math
 import sys
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 K1, B = 1.2, 0.75
 NEIGHBOUR_SHARE = 0.5
@@ -27,19 +27,20 @@ class Index:
         self._latest_in: dict[str, int] = {}
         self._entries = self._total_length = 0
 
-    def add(self, terms: Sequence[str], session: str | None) -> None:
+    def add(self, terms: Iterable[str], session: str | None) -> None:
         """Adds the next item. One without terms is never found, and is nobody's neighbour."""
-        number, before = len(self._lengths), _NONE
-        if terms and session:
+        number, before, counts = len(self._lengths), _NONE, Counter(terms)
+        if (length := counts.total()) and session:
             before = self._latest_in.get(session, _NONE)
             self.size += (_BYTES_PER_TERM + sys.getsizeof(session)) * (before == _NONE)
+            while before != _NONE and not self._lengths[before]:  # it has been removed
+                before = self._before[before]
             self._latest_in[session] = self._after[before] = number
-        self._lengths.append(len(terms))
+        self._lengths.append(length)
         self._before.append(before)
         self._after.append(_NONE)
-        self._entries += bool(terms)
-        self._total_length += len(terms)
-        counts = Counter(terms)
+        self._entries += bool(length)
+        self._total_length += length
         for term, count in counts.items():
             if term not in self._postings:
                 self._postings[term] = array("I")
@@ -55,11 +56,16 @@ class Index:
         self._lengths[number] = 0  # which is how a search knows to pass over its postings
         before, after = self._before[number], self._after[number]
         self._after[before], self._before[after] = after, before
-        if after == _NONE:
-            self._latest_in = {s: before if n == number else n for s, n in self._latest_in.items()}
+
+    def count_postings(self, terms: Sequence[str]) -> int:
+        """How much work `best` has."""
+        return sum(len(self._postings.get(term, ())) for term in terms) // 2
 
     def best(self, terms: Sequence[str], limit: int) -> list[int]:
-        """The numbers of the best entries. Of two that score the same, the newer is first."""
+        """The numbers of the best entries. Of two that score the same, the newer is first.
+
+        Another thread may change the index meanwhile.
+        """
         own = self._scores(terms)
         scores = defaultdict(float, own)
         for number, score in own.items():
@@ -70,16 +76,12 @@ class Index:
 
     def _scores(self, terms: Sequence[str]) -> dict[int, float]:
         scores: dict[int, float] = defaultdict(float)
-        if not self._entries:
-            return scores
-        lengths = self._lengths
-        base, per_term = K1 * (1 - B), K1 * B * self._entries / self._total_length
+        entries, lengths = self._entries, self._lengths
+        base, per_term = K1 * (1 - B), K1 * B * entries / max(1, self._total_length)
         for term in terms:
             pairs = iter(self._postings.get(term, ()))
             found = [(n, count) for n, count in zip(pairs, pairs, strict=True) if lengths[n]]
-            weight = (K1 + 1) * math.log(
-                1 + (self._entries - len(found) + 0.5) / (len(found) + 0.5)
-            )
+            weight = (K1 + 1) * math.log(1 + (entries - len(found) + 0.5) / (len(found) + 0.5))
             for number, count in found:
                 scores[number] += weight * count / (count + base + per_term * lengths[number])
         return scores

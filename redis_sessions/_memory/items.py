@@ -7,8 +7,8 @@ ENTRY, ANCHOR, DELETED, UNDONE, ERASURE = "e", "a", "d", "r", "x"
 """The kinds. An anchor marks where an invocation began, in case it is rewound. An erasure names an
 earlier item that has lost its content, and has become deleted or undone."""
 
-STAMP_LENGTH, _DIGEST_LENGTH = 18, 20
-_HEADER_LENGTH = STAMP_LENGTH + 1 + 3 * _DIGEST_LENGTH
+_STAMP_LENGTH, _DIGEST_LENGTH = 18, 20
+_HEADER_LENGTH = _STAMP_LENGTH + 1 + 3 * _DIGEST_LENGTH
 
 
 def digest(name: str | None) -> str:
@@ -33,19 +33,21 @@ class Item(NamedTuple):
 
     @classmethod
     def parse(cls, stored: bytes) -> "Item":
-        header, n = stored[STAMP_LENGTH:_HEADER_LENGTH].decode(), _DIGEST_LENGTH
+        if not stored:  # it has been swept
+            return cls(UNDONE, "", "", "")
+        header, n = stored[_STAMP_LENGTH:_HEADER_LENGTH].decode(), _DIGEST_LENGTH
         kind, place = header[0], header[1:]
         return cls(kind, place[:n], place[n : 2 * n], place[2 * n :], stored[_HEADER_LENGTH:])
 
 
 class Watermark(NamedTuple):
-    """How far a reader has come: the last item's number, and its stamp.
-
-    A stamp is a digest of all the writes up to its item.
-    """
+    """How far a reader has come."""
 
     number: int = 0
+    anchor: int = 0
+    """That item, or the log's last when the reader began. It knows of every erasure up to there."""
     stamp: bytes = b""
+    """The anchor's: a digest of all the writes up to it."""
 
 
 class LogPage(NamedTuple):

@@ -23,7 +23,7 @@ from .calls import (
     ReadMemoryLog,
     Undone,
 )
-from .items import DELETED, DIRECT, ENTRY, STAMP_LENGTH, Item, LogPage, Watermark
+from .items import DELETED, DIRECT, ENTRY, Item, LogPage, Watermark
 
 _BATCH_ITEMS = 500
 _START = Watermark()
@@ -51,11 +51,9 @@ class MemoryLog:
         return document
 
     async def read_page(self, after: Watermark) -> LogPage:
-        call = ReadMemoryLog(last=after.number, last_stamp=after.stamp)
-        count, first, stored = (await self._backend.executor.run(call, self.user)).details
-        end = after if first > 1 else Watermark()
-        if stored:
-            end = Watermark(first + len(stored) - 1, stored[-1][:STAMP_LENGTH])
+        call = ReadMemoryLog(last=after.number, anchor=after.anchor, stamp=after.stamp)
+        count, first, stored, *anchor = (await self._backend.executor.run(call, self.user)).details
+        end = Watermark(first + len(stored) - 1, *anchor)
         return LogPage(first, list(map(Item.parse, stored)), end, end.number >= count)
 
     async def items(self) -> AsyncIterator[Item]:
@@ -111,7 +109,7 @@ class MemoryLog:
         values: list[bytes] = []
         for at in range(0, len(fields), _BATCH_ITEMS):
             call = ReadMemoryFields(
-                last=as_of.number, last_stamp=as_of.stamp, fields=fields[at : at + _BATCH_ITEMS]
+                anchor=as_of.anchor, stamp=as_of.stamp, fields=fields[at : at + _BATCH_ITEMS]
             )
             values += (await self._backend.executor.run(call, self.user)).details[0]
         return values

@@ -1,6 +1,7 @@
 """Keeps an index for each recent user in step with the log in Redis, and searches it."""
 
 import threading
+from collections import Counter
 from dataclasses import dataclass, field
 
 from cachetools import LRUCache
@@ -16,8 +17,8 @@ from .terms import terms_of_entry, terms_of_query
 
 RESULTS = 10
 _MOST_ATTEMPTS = 8
-# Stemming this much text can take a tenth of a second.
-_LONG_TEXT = 16_384
+# Each can take some ten milliseconds.
+_LONG_TEXT, _MANY_POSTINGS = 1024, 10_000
 
 
 @dataclass(slots=True)
@@ -40,8 +41,10 @@ class Search:
             return []
         for _ in range(_MOST_ATTEMPTS):
             indexed = await self._current_index(log)
+            is_long = indexed.index.count_postings(terms) > _MANY_POSTINGS
+            numbers = await off_loop_if(is_long, indexed.index.best, terms, RESULTS)
             with self._lock:
-                numbers, watermark = indexed.index.best(terms, RESULTS), indexed.watermark
+                watermark = indexed.watermark
             items = [item for item in await log.numbered(numbers, watermark) if item.kind == ENTRY]
             if len(items) == len(numbers):  # or else one has just been replaced or erased
                 break
@@ -75,11 +78,11 @@ def _text(log: MemoryLog, item: Item) -> str:
     return " ".join(part.get("text", "") for part in parts)
 
 
-def _terms_of_each(texts: list[str]) -> list[list[str]]:
-    return list(map(terms_of_entry, texts))
+def _terms_of_each(texts: list[str]) -> list[Counter[str]]:
+    return [Counter(terms_of_entry(text)) for text in texts]
 
 
-def _extend(indexed: _Indexed, found: LogPage, terms: list[list[str]]) -> None:
+def _extend(indexed: _Indexed, found: LogPage, terms: list[Counter[str]]) -> None:
     for item, its_terms in zip(found.items, terms, strict=True):
         indexed.index.add(its_terms, None if item.session in (NO_SESSION, DIRECT) else item.session)
         if item.kind == ERASURE:

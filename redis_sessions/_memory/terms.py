@@ -24,17 +24,22 @@ _OPTIONAL_MARKS = regex.compile(
 )
 _HAN = regex.compile(r"\p{Han}")
 _LONGEST_TERM = 64
+# Normalising can make text 18 times as long, so it is done a piece at a time.
+_PIECES = regex.compile(r".{1,8192}\S{0,256}", regex.DOTALL)
+# `preload_memory` searches for a user's whole message, whose question is at one of its ends.
+_QUERY_END = 2000
 
 
-def terms_of_entry(text: str) -> list[str]:
-    terms: list[str] = []
-    for unspaced, word in _runs(text):
-        terms += [_stem(word[:_LONGEST_TERM])] if word else [*unspaced, *_pairs(unspaced)]
-    return terms
+def terms_of_entry(text: str) -> Iterator[str]:
+    for piece in _PIECES.finditer(text):
+        for unspaced, word in _runs(piece[0]):
+            yield from [_stem(word[:_LONGEST_TERM])] if word else [*unspaced, *_pairs(unspaced)]
 
 
 def terms_of_query(text: str) -> list[str]:
     """Each once. One or two characters of an unspaced script are taken to be one word."""
+    if len(text) > 2 * _QUERY_END:
+        text = f"{text[:_QUERY_END]} {text[-_QUERY_END:]}"
     terms = []
     for unspaced, word in _runs(text):
         if word:

@@ -14,7 +14,7 @@ COMMANDS = (
     *("eval", "evalsha", "ping", "info", "select", "time", "wait", "cluster|slots"),
     *("publish", "subscribe", "unsubscribe"),
     *("exists", "persist", "pexpireat", "pttl", "rename", "scan", "type", "unlink"),
-    *("hdel", "hexists", "hget", "hgetall", "hkeys", "hmget", "hset"),
+    *("hdel", "hexists", "hget", "hgetall", "hkeys", "hlen", "hmget", "hscan", "hset"),
     *("lrange", "rpush"),
     *("xadd", "xlen", "xrange", "xrevrange", "xtrim"),
     *("zadd", "zcard", "zcount", "zrange", "zrank", "zrem", "zscan"),

@@ -20,6 +20,8 @@ _PIECE_BYTES = SLOWEST_BYTES_PER_SECOND
 # Buffers on the way can hold this much of a request, and we cannot see it move through them.
 _MOST_UNSEEN_BYTES = 8 * 2**20
 _LAST_LOOK_SECONDS = 0.005
+# An idle transport buffers this much without making its writer wait.
+_NEVER_WAITS_BYTES = 32 * 1024
 
 
 class _TimedParser(DefaultParser):  # type: ignore[misc,valid-type]
@@ -92,10 +94,13 @@ class RedisConnection:
 
     async def _send_request(self, request: bytes, silence: float) -> None:
         """In pieces, so that a long one is cut only if it stops moving."""
-        for start in range(0, len(request), _PIECE_BYTES):
-            piece = request[start : start + _PIECE_BYTES]
-            async with asyncio.timeout(silence + _seconds_in_buffers(start)):
-                await self._connection.send_packed_command(piece, check_health=False)
+        if len(request) <= _NEVER_WAITS_BYTES:
+            await self._connection.send_packed_command(request, check_health=False)
+        else:
+            for start in range(0, len(request), _PIECE_BYTES):
+                piece = request[start : start + _PIECE_BYTES]
+                async with asyncio.timeout(silence + _seconds_in_buffers(start)):
+                    await self._connection.send_packed_command(piece, check_health=False)
         self._parser.silence = silence
         self._parser.extra_seconds = _seconds_in_buffers(len(request))
 

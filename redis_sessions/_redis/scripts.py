@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -43,16 +44,35 @@ def read(path: str) -> str:
     return _LUA.joinpath(path).read_text("utf-8")
 
 
-def load(path: str, *, with_shebang: bool, allows_oom: bool = False, preamble: str = "") -> Script:
-    """`preamble` runs first. The script and its modules see its locals, and it sees WRITES."""
+def _modules(path: str, without: Collection[str]) -> dict[str, str]:
+    modules, wanted = {}, _REQUIRED.findall(read(path))
+    for name in wanted:  # it grows as we go
+        if name not in modules and name not in without:
+            modules[name] = read(f"{name}.lua")
+            wanted += _REQUIRED.findall(modules[name])
+    return modules
+
+
+def text_with_modules(path: str, without: Collection[str] = ()) -> str:
+    return read(path) + "".join(_modules(path, without).values())
+
+
+def load(
+    path: str,
+    *,
+    with_shebang: bool,
+    allows_oom: bool = False,
+    preamble: str = "",
+    without: Collection[str] = (),
+) -> Script:
+    """`preamble` runs first. The script and its modules see its locals, and it sees WRITES.
+
+    `without` names modules that it will not get as far as requiring.
+    """
     shebang, body = read(path).split("\n", 1)
     shebang = "#!lua flags=allow-oom" if allows_oom else shebang
     writes, adds_data = "no-writes" not in shebang, "flags=" not in shebang
-    modules, wanted = {}, _REQUIRED.findall(body)
-    for name in wanted:  # it grows as we go
-        if name not in modules:
-            modules[name] = read(f"{name}.lua")
-            wanted += _REQUIRED.findall(modules[name])
+    modules = _modules(path, without)
     parts = [
         f"{shebang}\n" if with_shebang else "",
         f"local WRITES = {str(writes).lower()}\n",

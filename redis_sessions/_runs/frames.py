@@ -13,7 +13,7 @@ from .store import SealedFrame, digest
 from .ticket import Claim, FramesLostError, RunTicket
 
 # How far followers on other replicas are behind. Each batch costs a script.
-_BATCH_SECONDS = 0.1
+_BATCH_SECONDS = 0.12
 _MOST_PENDING_FRAMES = 256
 _MOST_PENDING_BYTES = 2**20
 _MOST_UNREPLICATED_FRAMES = 1024

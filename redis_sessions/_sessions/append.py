@@ -76,6 +76,8 @@ class Appender:
         self._reader = reader
         self._cache = cache
         self._session_locks = KeyedLocks()
+        self._may_expire = bool(backend.options.ttl or backend.options.user_ttl)
+        """Until the store shows a lifetime, appends do without the keys that those concern."""
 
     async def append(
         self, owner: Owner, session: Session, events: Sequence[Event], kind: type[Append]
@@ -160,6 +162,8 @@ class Appender:
                         contender.close()  # others must not queue behind a restore
                         with deadline.paused():
                             await self._reader.restore(owner, outcome)
+                    case "expires":
+                        self._may_expire = True
                     case "turn_lost":
                         fence.raise_if_current()
                     case "stale":
@@ -182,6 +186,7 @@ class Appender:
             last=marker.last,
             events=stored,
             known=progress.known,
+            may_expire=self._may_expire,
         )
         return await self._backend.cross_slot.write(call, owner, write.deadline), packed, changes
 

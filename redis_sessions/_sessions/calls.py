@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .._state.refresh import KnownVersion
 from .._store.calls import Key, ScriptCall
 from .._store.cross_slot import StateWrite
+from .._store.erasure import FeedCopy
 from .._store.origins import Precondition
 from .._store.types import StoredEvent
 from .._turns.run_keys import RunKeys
@@ -28,6 +29,14 @@ class Append(StateWrite):
     """With the epoch, the revision that the writer has."""
     events: Sequence[StoredEvent]
     known: Sequence[KnownVersion]
+    may_expire: bool
+
+    def unneeded_modules(self) -> tuple[str, ...]:
+        return (
+            (() if self.changes else ("lib/state", "lib/feed"))
+            + (() if self.intent_id else ("lib/intent",))
+            + (() if self.may_expire else ("lib/expiry",))
+        )
 
 
 class AppendClosing(Append):
@@ -44,6 +53,7 @@ class DeleteSession(ScriptCall):
     notice: bytes
     keep_feed: bool
     """For a caller that is about to erase the whole feed."""
+    feed_copy: FeedCopy
     run_keys: RunKeys
 
 
@@ -51,6 +61,7 @@ class DeleteUser(ScriptCall):
     LUA = "sessions/delete_user.lua"
     write_id: str
     notice: bytes
+    feed_copy: FeedCopy
     sessions_with_runs: Key
 
 
@@ -71,6 +82,9 @@ class ReadSession(ScriptCall):
     """The position of the first event that the caller has cached."""
     cached_last: str = ""
     """The id of the last one, or ""."""
+    user_version: str = ""
+    app_version: str = ""
+    """Of the state that the caller has, or ""."""
 
 
 class Range(NamedTuple):

@@ -15,7 +15,7 @@ from .._common.errors import RedisSessionsError, not_found
 from .._state.operations import State
 from .._state.records import Cause, Edit, Stored, scope_of, storable
 from .._state.revision import ABSENT
-from .._store import origins
+from .._store import erasure, origins
 from .._store.executor import failing_as
 from .._store.keys import Owner
 from .._store.types import Change, Outcome, Write
@@ -36,7 +36,7 @@ class Lifecycle:
         self._cache = cache
 
     async def create(self, owner: Owner, state: Mapping[str, Any] | None) -> Session:
-        values = storable({} if state is None else state)
+        values = storable({} if state is None else state, self._backend.options.max_event_bytes)
         write = self._backend.executor.begin_write()
         cause = Cause("create", float(platform_time.get_time()))
         while True:
@@ -98,6 +98,7 @@ class Lifecycle:
         call = DeleteUser(
             write_id=executor.begin_write().id,
             notice=notice,
+            feed_copy=erasure.FeedCopy.of(user),
             sessions_with_runs=run_keys.user_index(user),
         )
         with contextlib.ExitStack() as from_now_on:
@@ -141,8 +142,9 @@ class Lifecycle:
             fence=fence,
             notice=self._state.records.notice(owner, "session_deleted", "session"),
             keep_feed=keep_feed,
+            feed_copy=erasure.FeedCopy.of(owner),
             run_keys=run_keys.of(owner),
         )
-        outcome = await self._backend.executor.run(call, owner)
+        outcome = await erasure.run_to_end(self._backend.executor, call, owner)
         self._cache.forget(owner)
         return outcome

@@ -22,6 +22,7 @@ from .._common import telemetry
 from .._common.batches import in_batches
 from .._common.errors import not_found
 from .._state.operations import State
+from .._state.views import NOTHING_KNOWN, Known
 from .._store.calls import ScriptCall
 from .._store.keys import Owner
 from .._store.types import Outcome, birth_of, position_of
@@ -100,19 +101,22 @@ class SessionReader:
     ) -> Found | None:
         """The events from the first one wanted to the last."""
         while True:
-            entry = self._cache.get(owner)
+            entry, views = self._cache.get(owner), self._state.views
+            user, app = views.known(owner.app, owner.user), views.known(owner.app)
             call = ReadSession(
                 recent=recent,
                 since=None if recent == 0 else since,
                 by_outline=by_outline,
                 cached_first=entry.first if entry else 0,
                 cached_last=entry.last if entry else "",
+                user_version=user.version,
+                app_version=app.version,
             )
             outcome = await self._run(call, owner)
             if outcome.status == "missing":
                 self._cache.forget(owner)
                 return None
-            reading = await self._parse(owner, outcome)
+            reading = await self._parse(owner, outcome, user, app)
             items = await self._gather(owner, reading, entry)
             if items is not None:
                 return Found(reading.snapshot, await self.hand_out(items), reading.outline)
@@ -160,9 +164,16 @@ class SessionReader:
         """Brings back the events that a script has found to be in SQL."""
         await restoring.restore(self._archive, owner, archived.details[0].decode())
 
-    async def _parse(self, owner: Owner, outcome: Outcome) -> _Reading:
-        _, *fields, app_records, first, verdict, payloads, outline = outcome.details
-        snapshot = Snapshot.parse(fields, await self._state.app_records(owner, app_records))
+    async def _parse(
+        self,
+        owner: Owner,
+        outcome: Outcome,
+        user: Known = NOTHING_KNOWN,
+        app: Known = NOTHING_KNOWN,
+    ) -> _Reading:
+        _, *fields, users, apps, first, verdict, payloads, outline = outcome.details
+        app_records = await self._state.app_records(owner, app.unless_in(apps))
+        snapshot = Snapshot.parse([*fields, user.unless_in(users)], app_records)
         return _Reading(snapshot, first, verdict.decode(), payloads, outline)
 
     async def _cached(self, owner: Owner, entry: CachedEvents, start: int) -> list[Any]:

@@ -13,6 +13,8 @@ class ReadState(ScriptCall):
     """The one key wanted, or None for all."""
     committed_intent: bytes | None = None
     """An intent that is known to be committed. If it is still pending, its changes are shown."""
+    version: str = ""
+    """Of the state that the caller has, or "". It does not go with an intent."""
 
 
 class Update(StateWrite):

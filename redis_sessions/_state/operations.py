@@ -23,7 +23,7 @@ from .records import TEMP_PREFIX, Cause, Edit, RecordCodec, Stored, scope_of, st
 from .revision import ABSENT
 from .tracked import TrackedState
 from .tracker import Tracker
-from .views import View, Views
+from .views import NOTHING_KNOWN, Known, View, Views
 
 
 class State:
@@ -48,10 +48,14 @@ class State:
         return self.records.decode(owner, await self.read_records(owner, key))
 
     async def read_records(
-        self, owner: Owner, key: str | None = None, deadline: Deadline | None = None
+        self,
+        owner: Owner,
+        key: str | None = None,
+        deadline: Deadline | None = None,
+        known: Known = NOTHING_KNOWN,
     ) -> Records:
         executor = self._backend.executor
-        outcome = await executor.run(ReadState(key=key), owner, deadline)
+        outcome = await executor.run(ReadState(key=key, version=known.version), owner, deadline)
         if outcome.status == "missing":
             raise not_found(owner.session)
         records, pending, has_layout = outcome.details
@@ -62,7 +66,7 @@ class State:
             # Whatever the verdict: the intent may have been applied, and followed by another.
             call = ReadState(key=key, committed_intent=pending[0] if is_committed else None)
             records = (await executor.run(call, owner, deadline)).details[0]
-        return list(records)
+        return list(known.unless_in(records))
 
     async def app_records(
         self, owner: Owner, found_beside: Records, deadline: Deadline | None = None
@@ -73,7 +77,8 @@ class State:
         """
         if not self._backend.keys.partitioned:
             return found_beside
-        return await self.read_records(self._backend.keys.owner(owner.app), None, deadline)
+        app, known = self._backend.keys.owner(owner.app), self.views.known(owner.app)
+        return await self.read_records(app, None, deadline, known)
 
     async def read_unprefixed(self, owner: Owner) -> dict[str, Any]:
         state = await self.read(owner)
@@ -96,7 +101,7 @@ class State:
     ) -> None:
         if isinstance(remove, str):
             raise TypeError("remove must be a list of keys, not a str")
-        values = storable({} if delta is None else delta)
+        values = storable({} if delta is None else delta, self._backend.options.max_event_bytes)
         named = dict.fromkeys(map(storable_key, remove or ()))
         removals = [key for key in named if not key.startswith(TEMP_PREFIX)]
         check_key_count(len(values) + len(removals))

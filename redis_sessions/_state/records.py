@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .._codec.envelope import Binding, Envelope
 from .._codec.values import clean_text, pack, plain, unpack
-from .._common.limits import check_key_count, check_name, check_size
+from .._common.limits import check_before_copying, check_key_count, check_name, check_size
 from .._store.keys import APP_SOURCE, Owner
 from .._store.types import WRITE_ID_LENGTH, Assignment, Change, Check, Records, Scope, new_write_id
 from .secrets import is_secret
@@ -53,18 +53,24 @@ def storable_key(key: object) -> str:
     return check_name("A state key", clean_text(str.__str__(key)) if isinstance(key, str) else key)
 
 
-def storable(state: object) -> dict[str, Any]:
-    """A plain, detached copy of a state or a delta, without its temp: keys."""
+def storable(state: object, max_bytes: int | None = None) -> dict[str, Any]:
+    """A plain, detached copy of a state or a delta, without its temp: keys.
+
+    Give `max_bytes` unless its size has been checked.
+    """
     if state == {}:
         return {}
     if not isinstance(state, Mapping):
         raise TypeError(f"State must be a dict, not {type(state).__name__}")
     check_key_count(len(state))
-    return {
-        storable_key(key): plain(value)
+    kept = {
+        storable_key(key): value
         for key, value in state.items()
         if not (isinstance(key, str) and key.startswith(TEMP_PREFIX))
     }
+    if max_bytes:
+        check_before_copying("State", kept.values(), max_bytes)
+    return {key: plain(value) for key, value in kept.items()}
 
 
 def version_of(records: Records) -> str:

@@ -26,6 +26,19 @@ class View(NamedTuple):
     versions: dict[Scope, str]
 
 
+class Known(NamedTuple):
+    """An app's or a user's records, which a read need not fetch while they have this version."""
+
+    records: Records
+    version: str
+
+    def unless_in(self, reply: Records | bytes) -> Records:
+        return self.records if isinstance(reply, bytes) else reply
+
+
+NOTHING_KNOWN = Known([], "")
+
+
 class _Decoded(NamedTuple):
     """An app's or a user's state, and the records that it was decoded from."""
 
@@ -67,6 +80,11 @@ class Views:
                 view.seen.append(decoded.seen)
                 view.versions[scope] = decoded.version
         return view
+
+    def known(self, app: str, user_id: str | None = None) -> Known:
+        with self._mutex:
+            found = self._recent.get((app, user_id))
+        return Known(found.records, found.version) if found else NOTHING_KNOWN
 
     def _decoded(self, owner: Owner, user_id: str | None, records: Records) -> _Decoded:
         with self._mutex:

@@ -1,7 +1,8 @@
 """A script's keys and arguments, named once: as the fields of a dataclass.
 
 A script reads the fields of its call by name from the table `args`, and the keys of the call's
-owner from the table `keys`. Both are generated here, from the annotations:
+owner from the table `keys`. Only the keys that its text names are declared. Both tables are
+generated here, `args` from the annotations:
 
     str, bytes, Literal     a string            Sequence[X]     a table of X
     int, float              a number            X | None        X or nil
@@ -12,6 +13,7 @@ owner from the table `keys`. Both are generated here, from the annotations:
 import dataclasses
 import functools
 import operator
+import re
 import types
 from collections.abc import Callable, Sequence
 from typing import (
@@ -61,6 +63,10 @@ class ScriptCall:
     def waits_for_replicas(self) -> bool:
         return bool(self.APPLIED)
 
+    def unneeded_modules(self) -> tuple[str, ...]:
+        """Those that this call cannot reach. They are left out, with the keys that they name."""
+        return ()
+
 
 _Put = Callable[[Any, list[bytes], list[Any]], None]
 """Adds a value to the keys or the arguments of a command."""
@@ -74,6 +80,13 @@ class _Shape(NamedTuple):
     """The expression that reads back what `put` added."""
 
 
+class Prepared(NamedTuple):
+    """A script, and what picks the keys that it names from an owner's. The receipt is second."""
+
+    script: scripts.Script
+    pick_keys: Callable[[Keys], tuple[bytes, ...]]
+
+
 def encode(call: ScriptCall) -> tuple[list[bytes], list[Any]]:
     """The call's own keys, and its arguments."""
     keys: list[bytes] = []
@@ -84,20 +97,28 @@ def encode(call: ScriptCall) -> tuple[list[bytes], list[Any]]:
 
 
 @functools.cache
-def script_of(kind: Any, with_shebang: bool) -> scripts.Script:
-    return scripts.load(
-        kind.LUA, with_shebang=with_shebang, allows_oom=kind.ALLOWS_OOM, preamble=_preamble(kind)
+def prepared(kind: Any, with_shebang: bool, without: tuple[str, ...] = ()) -> Prepared:
+    text = scripts.text_with_modules(kind.LUA, without) + _preamble(kind, ())
+    named = set(re.findall(r"keys\.(\w+)", text))
+    names = [name for name in Keys._fields if name in named]
+    script = scripts.load(
+        kind.LUA,
+        with_shebang=with_shebang,
+        allows_oom=kind.ALLOWS_OOM,
+        preamble=_preamble(kind, names),
+        without=without,
     )
+    return Prepared(script, operator.attrgetter(*names))
 
 
-def _preamble(kind: Any) -> str:
+def _preamble(kind: Any, key_names: Sequence[str]) -> str:
     """Defines the names that every script has in scope, and runs the opening checks."""
 
     def define(name: str) -> str:
         return f"local {name} = (function()\n{scripts.read(f'preamble/{name}.lua')}end)()"
 
     # The call's own keys come first. The keys of anything narrower than the owner are nil.
-    keys = (f"{name} = KEYS[reader.keys_taken + {n}]" for n, name in enumerate(Keys._fields, 1))
+    keys = (f"{name} = KEYS[reader.keys_taken + {n}]" for n, name in enumerate(key_names, 1))
     skips = (f"{check} = true" for check in kind.SKIPS)
     return f"""{define("reader")}
 local args = {_shape(kind).lua}

@@ -19,8 +19,7 @@ from .._common.errors import (
 )
 from .._common.options import Options, milliseconds
 from .._redis.client import Client
-from .._redis.scripts import Script
-from .calls import ScriptCall, encode, script_of
+from .calls import Prepared, ScriptCall, encode, prepared
 from .keys import APP_PARTITION, KeySpace, Owner
 from .types import Outcome, Write, new_write_id
 
@@ -102,14 +101,15 @@ class Executor:
     ) -> Outcome:
         """`receipt` names the write's receipt, where another script must be able to find it."""
         kind: type = type(call)
-        script, deadline = script_of(kind, self._is_real), deadline or self._client.deadline()
-        send = functools.partial(self._send, call, script, owner, deadline, receipt)
+        ready = prepared(kind, self._is_real, call.unneeded_modules())
+        deadline = deadline or self._client.deadline()
+        send = functools.partial(self._send, call, ready, owner, deadline, receipt)
         if owner.partition != APP_PARTITION and "layout" not in call.SKIPS:
             if owner.app in self._agreed_apps:
                 outcome = await send(expects_layout=True)
                 if outcome.status != "no_layout":  # or the partition is new, or Redis was emptied
                     return outcome
-            await self._agree(owner.app, deadline, claim=script.adds_data)
+            await self._agree(owner.app, deadline, claim=ready.script.adds_data)
         return await send(expects_layout=False)
 
     def doubt_layout(self, app: str) -> None:
@@ -119,7 +119,7 @@ class Executor:
     async def _send(
         self,
         call: ScriptCall,
-        script: Script,
+        ready: Prepared,
         owner: Owner,
         deadline: Deadline,
         receipt: str,
@@ -129,9 +129,10 @@ class Executor:
         def is_applied(reply: Sequence[bytes]) -> bool:
             return reply[0] in call.APPLIED
 
-        (keys, arguments), declared = encode(call), owner.declared
+        (keys, arguments), script = encode(call), ready.script
+        declared = [*filter(None, ready.pick_keys(owner.keys))]
         if script.writes:
-            declared = owner.declared_with_receipt(receipt or os.urandom(12).hex())
+            declared[1] += (receipt or os.urandom(12).hex()).encode()
         checks_rights = script.writes and time.monotonic() > self._rights_trusted_until
         reply = await self._client.run(
             script,

@@ -48,7 +48,7 @@ class Keys(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Owner:
-    """An app, a partition, a user or a session, and the keys that a script on it declares."""
+    """An app, a partition, a user or a session, and its keys."""
 
     app: str
     user: str | None
@@ -56,7 +56,6 @@ class Owner:
     partition: int
     slot: int
     keys: Keys
-    declared: tuple[bytes, ...]
     member: str
     """A session's name in the indexes."""
     source: str
@@ -68,9 +67,6 @@ class Owner:
 
     def __str__(self) -> str:
         return f"session {self.session!r} of user {self.user!r} in app {self.app!r}"
-
-    def declared_with_receipt(self, receipt: str) -> tuple[bytes, ...]:
-        return (self.keys.layout, self.keys.receipt + receipt.encode(), *self.declared[2:])
 
     def feed_of(self, source: str) -> bytes:
         return self.keys.app_feed.removesuffix(APP_SOURCE.encode()) + source.encode()
@@ -163,9 +159,8 @@ class KeySpace:
         base = f"{self._prefix}:{{{self._tag(app, partition)}}}:"
         names = ["layout", "receipt:", "intent", "verdicts", "app:state", f"feed:{APP_SOURCE}"]
         names += ["pointers", "sessions", "expiries"]
-        declared = tuple((base + name).encode() for name in names)
-        slot = key_slot(declared[0])
-        return Owner(app, None, None, partition, slot, Keys(*declared), declared, "", APP_SOURCE)
+        keys = Keys(*((base + name).encode() for name in names))
+        return Owner(app, None, None, partition, key_slot(keys.layout), keys, "", APP_SOURCE)
 
     def _owner(self, app: str, user: str | None = None, session: str | None = None) -> Owner:
         if user is None:
@@ -181,15 +176,5 @@ class KeySpace:
             turn = f"turn:{_digest(member)}"
             names += [f"session:{member}:{part}" for part in _SESSION_PARTS]
             names += [turn, f"{turn}:queue"]
-        declared = parent.declared + tuple(map(parent.key, names))
-        return Owner(
-            app,
-            user,
-            session,
-            parent.partition,
-            parent.slot,
-            Keys(*declared),
-            declared,
-            member,
-            source,
-        )
+        keys = Keys(*filter(None, parent.keys), *map(parent.key, names))
+        return Owner(app, user, session, parent.partition, parent.slot, keys, member, source)

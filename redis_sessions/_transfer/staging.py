@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .._common.batches import script_batches
 from .._common.errors import StoreUnavailableError
 from .._redis.client import Client
+from .._store import erasure
 from .._store.calls import Key, ScriptCall
 from .._store.executor import Executor, failing_as
 from .._store.keys import Owner
@@ -32,6 +33,7 @@ class ImportSession(ScriptCall):
     member: str
     replacing: str
     """The epoch of the earlier import to replace, or ""."""
+    feed_copy: erasure.FeedCopy
     time: str
     ttl: str
     copied_at: str
@@ -76,13 +78,14 @@ async def import_session(
         changes=session.changes,
         member=owner.member,
         replacing=replacing,
+        feed_copy=erasure.FeedCopy.of(owner),
         time=repr(session.time),
         ttl=session.ttl,
         copied_at=repr(session.copied_at),
         count=count,
         largest=max((len(event.payload) for event in session.events), default=0),
     )
-    outcome = await executor.run(call, owner)
+    outcome = await erasure.run_to_end(executor, call, owner)
     if outcome.status == "expired":
         raise StoreUnavailableError(f"Redis lost the events staged for {owner}; run it again")
     return outcome.status != "changed"

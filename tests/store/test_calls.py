@@ -11,7 +11,7 @@ from support.helpers import REPOSITORY, SESSION
 import redis_sessions._cli  # noqa: F401 - defines the calls of every feature
 from redis_sessions._backend import Backend
 from redis_sessions._redis import scripts
-from redis_sessions._store.calls import Key, ScriptCall, script_of
+from redis_sessions._store.calls import Key, ScriptCall, prepared
 from redis_sessions._store.keys import Keys
 
 LUA = REPOSITORY / "lua"
@@ -35,7 +35,7 @@ def test_every_script_has_a_call():
 @pytest.mark.parametrize("path", calls())
 def test_a_script_reads_exactly_the_fields_of_its_call(path):
     """A name that Lua does not know would be nil, and no error."""
-    source = script_of(calls()[path], True).source.decode()
+    source = prepared(calls()[path], True).script.source.decode()
     given = {f.name for f in fields(calls()[path])} | set(re.findall(r"\bargs\.(\w+) = ", source))
     assert set(re.findall(r"\bargs\.(\w+)", source)) == given
     assert set(re.findall(r"(?<![\w/])keys\.(\w+)", source)) <= set(Keys._fields)
@@ -48,7 +48,7 @@ def test_a_script_that_skips_its_receipt_answers_a_resend_itself(path):
 
 
 def test_the_text_of_a_script_and_of_its_modules_is_left_as_it_is():
-    source = script_of(calls()["sessions/append.lua"], True).source.decode()
+    source = prepared(calls()["sessions/append.lua"], True).script.source.decode()
     assert (LUA / "sessions/append.lua").read_text().partition("\n")[2] in source
     assert (LUA / "lib/feed.lua").read_text() in source
 

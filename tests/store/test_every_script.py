@@ -107,6 +107,7 @@ async def an_abandoned_intent(store, wire):
         raise StoreUnavailableError("the writer gave up")
 
     service = store.service()
+    await write(service, await service.get_session(**SESSION), {"k": 2})  # it finds the lifetime
     wire.before("finish_intent", give_up)
     await write(service, await service.get_session(**SESSION), {"app:k": 1})
     assert store.keys("*:intent")
