@@ -4,4 +4,5 @@ globals = { "args" } -- a script may add notes to its arguments
 max_line_length = 100
 
 -- These act for many sessions, and point `keys` at each in turn.
-files["lua/*/renew_*.lua"] = { globals = { "keys" } }
+files["lua/runs/lib/tickets.lua"] = { globals = { "keys" } }
+files["lua/turns/renew_turns.lua"] = { globals = { "keys" } }

@@ -10,6 +10,7 @@ from pathlib import Path
 import archive
 import artifacts
 import counter
+import holds
 import long_sessions
 import memory
 import runs
@@ -18,7 +19,17 @@ from support import postgres
 from support.helpers import processes
 from support.servers import Server
 
-PARTS = ("sessions", "serving", "runs", "memory", "artifacts", "long", "archive", "counter")
+PARTS = (
+    "sessions",
+    "serving",
+    "runs",
+    "memory",
+    "artifacts",
+    "long",
+    "holds",
+    "archive",
+    "counter",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -53,6 +64,7 @@ if __name__ == "__main__":
         "memory": memory,
         "artifacts": artifacts,
         "long": long_sessions,
+        "holds": holds,
         "counter": counter,
     }
     for name, part in on_redis_alone.items():

@@ -5,14 +5,12 @@
 --           or {lost}}
 local ledger = require 'runs/lib/ledger'
 local rollback = require 'runs/lib/rollback'
+local tickets = require 'runs/lib/tickets'
 local turn = require 'lib/turn'
 
 local function renew(ticket)
-  keys.head, keys.turn, keys.turn_queue = ticket.head, ticket.turn, ticket.turn_queue
-  args.run_keys = ticket.run_keys
-  ledger.open()
-  local run = ledger.with_ticket(ticket.id, ticket.token)
-  if not run or rollback.is_proven(run, ticket.confirmed) then return { 'lost' } end
+  local run = tickets.open(ticket)
+  if not run then return { 'lost' } end
   if run.holder == ticket.token and turn.holder() ~= ticket.token then return { 'lost' } end
 
   -- Only a request made since the change can tell of all that the old primary confirmed.

@@ -11,7 +11,7 @@ local snapshots, bytes = {}, 0
 local function read_hash(key)
   local fields = redis.call('HGETALL', key)
   for _, text in ipairs(fields) do
-    bytes = bytes + #text
+    bytes = bytes + #text + 64 -- a short field costs as much as so many bytes
   end
   return fields
 end

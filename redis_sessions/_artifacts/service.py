@@ -13,6 +13,7 @@ from google.adk.platform import time as platform_time
 from google.genai import types
 
 from .._codec.values import plain
+from .._common.limits import check_before_copying
 from .._common.options import read_options
 from .._common.telemetry import traced
 from .._sessions.service import RedisSessionService
@@ -69,7 +70,9 @@ class RedisArtifactService(StoreService, BaseArtifactService):
                 f"artifact must be a google.genai.types.Part, not {type(part).__name__}"
             )
         target_of(part, asker)
-        metadata = plain(dict(custom_metadata or {}))
+        given = dict(custom_metadata or {})
+        check_before_copying("custom_metadata", [given], self._backend.options.max_event_bytes)
+        metadata = plain(given)
         details = Details(float(platform_time.get_time()), mime_type_of(part), metadata)
         version = await self._store.save(File.named(asker, filename, self._backend), part, details)
         assert version is not None

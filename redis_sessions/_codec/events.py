@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 from google.adk.events import Event
 from pydantic import BaseModel, ValidationError
 
+from .._common.limits import check_before_copying
 from .values import clean_text, plain, plain_key
 
 logger = logging.getLogger("redis_sessions")
@@ -56,9 +57,9 @@ def _fields_of(model: type[BaseModel]) -> _Fields:
     )
 
 
-def to_document(event: Event, delta: Mapping[str, Any]) -> Document:
+def to_document(event: Event, delta: Mapping[str, Any], max_bytes: int = 0) -> Document:
     """`delta`, already plain, stands in for the event's own."""
-    document = document_of(event)
+    document = document_of(event, max_bytes)
     return with_delta(document, delta) if delta else document
 
 
@@ -66,7 +67,8 @@ def with_delta(document: Document, delta: Mapping[str, Any]) -> Document:
     return document | {"actions": document.get("actions", {}) | {"state_delta": delta}}
 
 
-def document_of(model: BaseModel) -> Document:
+def document_of(model: BaseModel, max_bytes: int = 0) -> Document:
+    """With `max_bytes`, it refuses a field that is too large even to convert."""
     free_form, none_matters, empty_by_default, aliases = _fields_of(type(model))
     document: Document = {}
     values = model.__dict__
@@ -76,9 +78,11 @@ def document_of(model: BaseModel) -> Document:
         if name in empty_by_default and type(value) is dict and not value:
             continue  # most of EventActions; worth sparing the calls below
         if name in free_form:
+            if max_bytes:
+                check_before_copying(f"The field {name}", [value], max_bytes)
             value = plain(value, in_event=True)
         elif type(value) is not str or not value.isascii():
-            value = _typed(value)
+            value = _typed(value, max_bytes)
         if value or name not in empty_by_default:
             document[name] = value
     for name in none_matters:
@@ -91,20 +95,20 @@ def document_of(model: BaseModel) -> Document:
     return document
 
 
-def _typed(value: Any, depth: int = 0) -> Any:
+def _typed(value: Any, max_bytes: int = 0, depth: int = 0) -> Any:
     kind = type(value)
     if kind in _KEPT_AS_IS:
         return value
     if kind in (list, dict) and depth >= _DEEPEST_DECLARED:
         return plain(value, in_event=True, depth=depth)  # it was assigned past validation
     if kind is list:
-        return [_typed(item, depth + 1) for item in value]
+        return [_typed(item, max_bytes, depth + 1) for item in value]
     if hasattr(kind, "__pydantic_fields__"):  # a model; isinstance is slow on those
-        return document_of(value)
+        return document_of(value, max_bytes)
     if kind is str:
         return clean_text(value)
     if kind is dict:
-        return {plain_key(key): _typed(item, depth + 1) for key, item in value.items()}
+        return {plain_key(key): _typed(item, max_bytes, depth + 1) for key, item in value.items()}
     if isinstance(value, enum.Enum):
         return value.value
     if kind is set:

@@ -107,18 +107,21 @@ async def timeout_despite_lag(
     loop, step = asyncio.get_running_loop(), seconds / _STEPS
     timer: asyncio.TimerHandle
 
-    def count(steps_left: int, due: float) -> None:
-        nonlocal timer
+    def give_back_lateness() -> None:
         if deadline:
-            deadline.at += loop.time() - due
-        if steps_left:
-            timer = loop.call_later(step, count, steps_left - 1, loop.time() + step)
-        else:
+            deadline.at += max(0, loop.time() - timer.when())
+
+    def count(steps_left: int) -> None:
+        nonlocal timer
+        give_back_lateness()
+        timer = loop.call_later(step, count, steps_left - 1)
+        if not steps_left:
             timeout.reschedule(0)
 
-    timer = loop.call_later(step, count, _STEPS - 1, loop.time() + step)
+    timer = loop.call_later(step, count, _STEPS - 1)
     try:
         async with asyncio.timeout(None) as timeout:
             yield
     finally:
         timer.cancel()
+        give_back_lateness()

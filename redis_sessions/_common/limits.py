@@ -53,7 +53,7 @@ def check_item_count(what: str, containers: int, items: int, max_bytes: int) -> 
 
 
 def check_before_copying(what: str, values: Collection[Any], max_bytes: int) -> None:
-    """Refuses values that are too large even to convert. A model's `state_delta` is passed over."""
+    """Refuses values that are too large even to convert."""
     level, containers, items, size = [values], 0, 0, 0
     for _ in range(2 * MAX_NESTING):  # the conversion names that limit
         items += sum(map(len, level))
@@ -65,8 +65,7 @@ def check_before_copying(what: str, values: Collection[Any], max_bytes: int) -> 
             elif isinstance(each, _CONTAINERS):
                 level.append(each.values() if isinstance(each, dict) else each)
             elif hasattr(type(each), "__pydantic_fields__"):
-                fields = vars(each).items()
-                level.append([v for name, v in fields if v is not None and name != "state_delta"])
+                level.append(vars(each).values())
         containers += len(level)
         if size > max(max_bytes, _LEAST_ROOM):
             check_size(what, size, max_bytes)

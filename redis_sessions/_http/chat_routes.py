@@ -113,6 +113,9 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
 
         return EventStream(produce)
 
+    routes = app.router.routes
+    routes[:] = *routes[-2:], *routes[:-2]  # each request is tried against them in order
+
 
 def _error_frame(error: BaseException) -> dict[str, Any]:
     """As ADK's own route reports a failure."""

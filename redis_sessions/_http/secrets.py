@@ -39,8 +39,9 @@ class SecretsMiddleware:
                 kind = headers.get("content-type", "")
                 if "json" in kind and "content-length" in headers:  # which may yet change
                     return start.update(message)
-            elif needs_look(text := (message.get("text") or "").encode()):
-                message["text"] = _cleaned(text).decode()
+            elif message.get("text"):
+                if needs_look(text := message["text"].encode()):
+                    message["text"] = _cleaned(text).decode()
             elif ("json" in kind or "event-stream" in kind) and needs_look(
                 body := message.get("body", b"")
             ):

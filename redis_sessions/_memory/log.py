@@ -37,11 +37,12 @@ class MemoryLog:
         self._backend = backend
         self._origins = [origin] if origin else []
         self.user = user
+        self.max_bytes = backend.options.max_event_bytes
 
     def entry(self, id: str, session: str, invocation: str, document: Document) -> Item:
         """The item for the document of a `MemoryEntry`."""
         packed = pack(document)
-        check_size("A memory", len(packed), self._backend.options.max_event_bytes)
+        check_size("A memory", len(packed), self.max_bytes)
         sealed = self._backend.envelope.seal(packed, self._binding(id, session))
         return Item(ENTRY, id, session, invocation, sealed)
 

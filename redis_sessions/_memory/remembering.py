@@ -60,7 +60,7 @@ async def add_memories(
             "content": _without_thoughts(memory.content),
             "custom_metadata": {**metadata, **memory.custom_metadata},
         }
-        document = document_of(memory.model_copy(update=filled_in))
+        document = document_of(memory.model_copy(update=filled_in), log.max_bytes)
         item = log.entry(digest(document["id"]), DIRECT, DIRECT, document)
         additions.append(Addition(item, ANY_STATE))
     await log.add(additions)
@@ -119,7 +119,7 @@ def _item(log: MemoryLog, id: str, session: str, event: Event, metadata: Mapping
         timestamp=datetime.fromtimestamp(event.timestamp).isoformat(),
         custom_metadata=dict(metadata),
     )
-    return log.entry(id, session, digest(event.invocation_id), document_of(entry))
+    return log.entry(id, session, digest(event.invocation_id), document_of(entry, log.max_bytes))
 
 
 def _has_text(content: types.Content | None) -> bool:

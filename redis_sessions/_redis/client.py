@@ -231,9 +231,13 @@ class Client:
         async with timeout_despite_lag(request.deadline.silence(), request.deadline):
             connection = await transport.current().connect(self.endpoint, address)
         try:
-            node.clock_offset = await self._handshake.run(
-                connection, self._primary(address), request.deadline.silence()
-            )
+            async with timeout_despite_lag(request.deadline.left(), request.deadline):
+                node.clock_offset = await self._handshake.run(
+                    connection,
+                    self._primary(address),
+                    request.deadline.silence(),
+                    node.clock_offset,
+                )
         except BaseException:
             await connection.close()
             raise

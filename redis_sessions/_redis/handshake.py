@@ -41,21 +41,26 @@ class Handshake:
         self._without_wait = weakref.WeakKeyDictionary[Connection, str]()
         self.accepts_any_server = False
 
-    async def run(self, connection: Connection, primary: Primary, seconds: float) -> float:
-        """Returns the server's clock less `time.monotonic()`."""
+    async def run(
+        self, connection: Connection, primary: Primary, seconds: float, known_offset: float
+    ) -> float:
+        """Returns the server's clock less `time.monotonic()`, or a little less."""
         if self._endpoint.kind == "sentinel":
             await _refuse_replica(connection, seconds)
         if self._endpoint.kind != "embedded" and primary.is_unknown:
             info = parse_info(*await connection.exchange([("INFO",)], seconds))
             self._inspect(info)
             primary.learn(info)
+        asked_at = time.monotonic()
         now, *probed = await connection.exchange([("TIME",), *self._probes], seconds)
         if probed and lacks_wait(probed[0]):
             self._without_wait[connection] = str(probed[0]).partition(", with args")[0]
         if isinstance(now, Exception):  # every script needs TIME too, and will name the cause
             return 0
-        # A slow reply only makes deadlines earlier.
-        return int(now[0]) + int(now[1]) / 1e6 - time.monotonic()
+        # A reply that is read late makes deadlines earlier, so a better reading that fits is kept.
+        clock = int(now[0]) + int(now[1]) / 1e6
+        least, most = clock - time.monotonic(), clock - asked_at
+        return known_offset if least <= known_offset <= most else least
 
     def require_wait(self, connection: Connection, may_have_landed: bool) -> None:
         """Refuses a write that would be applied and could never be confirmed. Reads go on."""

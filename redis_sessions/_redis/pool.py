@@ -16,7 +16,7 @@ class NodePool:
         self.permits = asyncio.Semaphore(size)
         """A call holds one for as long as it uses a connection."""
         self.clock_offset = 0.0
-        """The server's clock less `time.monotonic()`, as the newest connection found it."""
+        """The server's clock less `time.monotonic()`. Each new connection checks it."""
         self.answered_at = 0.0
         """When a call last got the reply that it waited for."""
         self._idle: list[Connection] = []

@@ -16,7 +16,7 @@ from .._common.errors import RedisSessionsError, TurnLostError
 from .._sessions.service import RedisSessionService
 from .._store import origins
 from .._turns import fence
-from .frames import FrameWriter
+from .frames import FrameWriter, PartialFrames
 from .history import History
 from .model import MAX_ATTEMPTS, Ending
 from .observer import Observer
@@ -43,6 +43,7 @@ class Attempt:
         self,
         service: RedisSessionService,
         runner_for: RunnerFor,
+        partials: PartialFrames,
         ticket: RunTicket,
         own_request: RunRequest | None,
         pace: asyncio.Semaphore | None,
@@ -55,7 +56,7 @@ class Attempt:
         self._runner_for, self._settings, self._pace = runner_for, ticket.settings, pace
         self._ticket, self._claim = ticket, claim
         self._backend, self._owner = ticket.store.backend, ticket.owner
-        self._frames = FrameWriter(ticket, claim)
+        self._frames = FrameWriter(ticket, claim, partials)
         self._history = History(service, ticket, claim, self._frames, own_request)
         self._observer = Observer(self._frames.add_checkpoint)
         self._abort = asyncio.Event()

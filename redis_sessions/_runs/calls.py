@@ -68,8 +68,8 @@ class ClaimRun(_TicketCall):
     max_attempts: int
 
 
-class Renewal(NamedTuple):
-    """One of the tickets that a call on a partition renews."""
+class TicketKeys(NamedTuple):
+    """One of the tickets that a call on a partition acts for."""
 
     head: Key
     turn: Key
@@ -84,7 +84,7 @@ class RenewRuns(ScriptCall):
     LUA = "runs/renew_runs.lua"
     SKIPS = ("layout", "rights", "types")
     APPLIED = ()  # a lost renewal only shortens the lease
-    tickets: Sequence[Renewal]
+    tickets: Sequence[TicketKeys]
     lease_ms: int
     replication_id: str
     """One that the last reply gave, or ""."""
@@ -95,16 +95,23 @@ class HandOverRun(_HolderCall):
     SKIPS = ("layout", "rights", "types")
 
 
-class AddFrames(_HolderCall):
-    LUA = "runs/add_frames.lua"
-    SKIPS = ("types",)
+class FrameBatch(NamedTuple):
+    """One run's next frames."""
+
+    ticket: TicketKeys
     written: int
     """How many frames had been added to the run before these."""
     frames: Sequence[NewFrame]
     invocation_id: str | None
 
+
+class AddFrames(ScriptCall):
+    LUA = "runs/add_frames.lua"
+    SKIPS = ("types",)
+    batches: Sequence[FrameBatch]
+
     def waits_for_replicas(self) -> bool:
-        return not all(frame.is_partial for frame in self.frames)
+        return not all(frame.is_partial for batch in self.batches for frame in batch.frames)
 
 
 class EndRun(_HolderCall):

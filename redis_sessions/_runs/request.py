@@ -11,7 +11,7 @@ from google.genai import types
 
 from .._codec.events import to_document, validate
 from .._codec.values import canonical, pack, unpack
-from .._common.limits import check_before_copying, check_name, check_size
+from .._common.limits import check_name, check_size
 from .._sessions.compacted.config import SkipCompacted
 from .._state.adk_writes import count_results
 from .._state.records import storable
@@ -38,10 +38,9 @@ class RunRequest:
             raise TypeError(f"run_config must be a RunConfig, not {type(self.run_config).__name__}")
         if self.invocation_id is not None:
             check_name("invocation_id", self.invocation_id)
-        check_before_copying("A message", [self.new_message], max_bytes)
         delta, config = storable(self.state_delta or {}, max_bytes), _stored_form(self.run_config)
         message = Event(author="user", id="request", timestamp=0, content=self.new_message)
-        fields: list[Any] = [to_document(message, delta), config, self.invocation_id]
+        fields: list[Any] = [to_document(message, delta, max_bytes), config, self.invocation_id]
         if config and self.run_config and (reading := _skipping(self.run_config)):
             fields.append(reading.overlap)
         identity = canonical(fields)

@@ -211,7 +211,7 @@ class RunTicket(Ticket):
         """It also finds out which runs are cancelled. False for one that is lost."""
         had_run = [each._has_run for each in tickets]  # or this may overtake what gives it one
         call = calls.RenewRuns(
-            tickets=[each._renewal() for each in tickets],
+            tickets=[each.keys() for each in tickets],
             lease_ms=tickets[0]._lease_ms,
             replication_id=replication_id,
         )
@@ -230,14 +230,22 @@ class RunTicket(Ticket):
     async def add_frames(
         self, written: int, frames: Sequence[calls.NewFrame], invocation_id: str | None
     ) -> None:
-        call = calls.AddFrames(
-            **self._holder_fields(), written=written, frames=frames, invocation_id=invocation_id
-        )
-        outcome = _unless_lost(await self.store.send(call))
-        if outcome.status == "behind":
-            raise FramesLostError
-        if outcome.details[0]:
-            self.note_cancel()
+        batch = calls.FrameBatch(self.keys(), written, frames, invocation_id)
+        (status,) = await self.add_frames_of([self], [batch])
+        if status != b"ok":
+            raise FramesLostError if status == b"behind" else RunLostError
+
+    @staticmethod
+    async def add_frames_of(
+        tickets: Sequence["RunTicket"], batches: Sequence[calls.FrameBatch]
+    ) -> list[bytes]:
+        """They are of one partition. Returns the status of each."""
+        executor, partition = tickets[0]._backend.executor, tickets[0].partition
+        (replies,) = (await executor.run(calls.AddFrames(batches=batches), partition)).details
+        for ticket, (_, *is_cancelled) in zip(tickets, replies, strict=True):
+            if any(is_cancelled):
+                ticket.note_cancel()
+        return [status for status, *_ in replies]
 
     async def end(
         self, ending: Ending, invocation_id: str | None, *, has_closed_calls: bool
@@ -268,9 +276,9 @@ class RunTicket(Ticket):
         if self._has_run and not self.lost.done():
             self.lost.set_result(None)
 
-    def _renewal(self) -> calls.Renewal:
+    def keys(self) -> calls.TicketKeys:
         keys = self.owner.keys
-        return calls.Renewal(
+        return calls.TicketKeys(
             Key(keys.head), Key(keys.turn), Key(keys.turn_queue), **self._holder_fields()
         )
 

@@ -21,6 +21,7 @@ from .attempt import Attempt, RunnerFor
 from .client import CANCEL_SECONDS, RunClient
 from .execution import Execution
 from .follower import Follower
+from .frames import PartialFrames
 from .held_tickets import HeldTickets
 from .model import Moves, OnBusy, Run, RunEndedError, Settings, check_on_busy
 from .recent import RecentFrames
@@ -68,6 +69,7 @@ class Worker(RunClient):
         self._grace_ends: float | None = None
         self._scanner = Scanner(backend, settings.lease, self._apps_to_scan, self._adopt)
         self._tickets = HeldTickets(backend, self._scanner.look_soon)
+        self._partials = PartialFrames()
         self._stop_watchdog: Callable[[], object] = lambda: None
 
     def open(self) -> None:
@@ -239,7 +241,9 @@ class Worker(RunClient):
     ) -> Execution:
         execution = Execution(
             ticket,
-            functools.partial(Attempt, self._service, self._runner_for, ticket, request, pace),
+            functools.partial(
+                Attempt, self._service, self._runner_for, self._partials, ticket, request, pace
+            ),
             is_adopted=request is None,
             can_start_elsewhere=moves == "always",
         )

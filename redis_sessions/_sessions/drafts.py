@@ -12,7 +12,7 @@ from google.adk.sessions import Session
 from .._codec.events import Document, to_document
 from .._codec.values import canonical, plain
 from .._common.errors import StateConflictError
-from .._common.limits import check_before_copying, check_size
+from .._common.limits import check_size
 from .._state import adk_writes, failed_appends
 from .._state.policies import KeyWrite
 from .._state.records import TEMP_PREFIX, storable, storable_key
@@ -40,9 +40,8 @@ class Draft:
 def draft(event: Event, max_bytes: int) -> Draft:
     if not math.isfinite(event.timestamp):
         raise ValueError("An event's timestamp must be a finite number")
-    check_before_copying("An event", [event], max_bytes)
     delta = storable(event.actions.state_delta, max_bytes)
-    document = to_document(event, delta)
+    document = to_document(event, delta, max_bytes)
     identity = canonical(document)
     check_size("An event", len(identity), max_bytes)
     return Draft(event, document, delta, digest_of(identity), float(event.timestamp))

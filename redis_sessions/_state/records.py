@@ -53,7 +53,7 @@ def storable_key(key: object) -> str:
     return check_name("A state key", clean_text(str.__str__(key)) if isinstance(key, str) else key)
 
 
-def storable(state: object, max_bytes: int | None = None) -> dict[str, Any]:
+def storable(state: object, max_bytes: int = 0) -> dict[str, Any]:
     """A plain, detached copy of a state or a delta, without its temp: keys.
 
     Give `max_bytes` unless its size has been checked.

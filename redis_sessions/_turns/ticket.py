@@ -85,6 +85,7 @@ class Ticket:
     ) -> None:
         """The lease is left to run out once the event loop has been stuck for `longest_stall`."""
         self.owner = owner
+        self.partition = backend.keys.partition(owner.app, owner.partition)
         self.token = new_write_id()
         self._backend = backend
         self._lease = lease
@@ -140,8 +141,9 @@ class Ticket:
         return self._backend.executor.deadline(first_silence=self._lease / 6, is_urgent=is_urgent)
 
     async def _send_renewal(self, call: ScriptCall) -> Outcome:
-        partition = self._backend.keys.partition(self.owner.app, self.owner.partition)
-        return await self._backend.executor.run(call, partition, self._deadline(is_urgent=True))
+        return await self._backend.executor.run(
+            call, self.partition, self._deadline(is_urgent=True)
+        )
 
 
 class _BareTicket(Ticket):

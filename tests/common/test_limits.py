@@ -1,11 +1,14 @@
 """Past a stated limit a call is refused before anything is sent. Below it, things work."""
 
 import functools
+import tracemalloc
 
 import pytest
+from google.adk.memory.memory_entry import MemoryEntry
+from google.genai import types
 from support.helpers import SESSION, USER, event, image, texts, write
 
-from redis_sessions import LimitExceededError
+from redis_sessions import LimitExceededError, RedisArtifactService, RedisMemoryService
 
 
 def nested(depth):
@@ -33,6 +36,44 @@ async def test_what_is_past_a_limit_is_refused_without_traffic(backend, wire):
         with pytest.raises(LimitExceededError, match=cause):
             await call
     assert (wire.trips, session.events) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: [[]] * 13_000_000, "items"),
+        (lambda: functools.reduce(lambda inner, _: [inner] * 200, range(20), 0), "items"),
+        (lambda: ["x" * 2**20] * 10_000, "max_event_bytes"),
+    ],
+)
+async def test_what_is_too_large_to_convert_is_refused_within_little_memory(simple, make, cause):
+    service, state = simple.service(), {"k": make()}
+    session, files = await service.create_session(**SESSION), RedisArtifactService(service)
+    result = types.UserContent(types.Part.from_function_response(name="tool", response=state))
+    note = MemoryEntry(content=types.UserContent("tea"), custom_metadata=state)
+    tracemalloc.start()
+    try:
+        for call in (
+            lambda: write(service, session, state),
+            lambda: service.append_event(session, event(content=result)),
+            lambda: service.create_session(**USER, state=state),
+            lambda: service.update_state(**SESSION, delta=state),
+            lambda: RedisMemoryService(service).add_memory(**USER, memories=[note]),
+            lambda: files.save_artifact(
+                **SESSION, filename="a", artifact={"text": "a"}, custom_metadata=state
+            ),
+        ):
+            with pytest.raises(LimitExceededError, match=cause):
+                await call()
+        assert tracemalloc.get_traced_memory()[1] < 64 * 2**20
+    finally:
+        tracemalloc.stop()
+    await write(service, session, {"temp:k": state})
+
+
+async def test_a_million_lists_are_the_most(simple):
+    with pytest.raises(LimitExceededError, match="1048576 lists and dicts"):
+        await simple.service().create_session(**SESSION, state={"k": [[]] * 2**20})
 
 
 async def test_the_longest_ids_and_the_deepest_value(backend):

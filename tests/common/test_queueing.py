@@ -1,11 +1,12 @@
-"""A call's wait behind others of its own process counts against its call_timeout."""
+"""A call's wait behind others of its own process counts only while they stand still."""
 
 import asyncio
+import time
 
 import pytest
-from support.helpers import SESSION, write
+from support.helpers import SESSION, USER, event, write
 
-from redis_sessions import StoreUnavailableError
+from redis_sessions import RedisSessionService, StoreUnavailableError
 
 
 @pytest.mark.one_backend("partitioned")
@@ -32,3 +33,33 @@ async def test_a_write_gives_up_behind_one_that_overruns(wire, backend, shares_s
         await asyncio.gather(ahead, return_exceptions=True)
     await write(service, other, {"app:c": 1})
     assert "b" not in await service.get_app_state(app_name=SESSION["app_name"])
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("queue", ["the pool", "a Session"])
+async def test_a_queue_that_moves_uses_up_no_call_timeout(wire, real, queue):
+    service, count = real.service(call_timeout=0.6, max_connections=1), 40
+    sessions = [await service.create_session(**USER) for _ in range(count)]
+    for _ in range(count):
+        wire.after("append", lambda: asyncio.sleep(0.04))  # a busy replica reads its replies late
+    if queue == "a Session":
+        sessions = sessions[:1] * count
+    await asyncio.gather(*(service.append_event(s, event(str(n))) for n, s in enumerate(sessions)))
+    stored = [await service.get_session(**USER, session_id=id) for id in {s.id for s in sessions}]
+    assert sum(len(each.events) for each in stored) == count
+
+
+async def test_a_slow_event_loop_does_not_make_connecting_time_out(server):
+    async def keep_the_loop_busy():
+        while True:
+            time.sleep(0.1)
+            await asyncio.sleep(0)
+
+    async with RedisSessionService(server.url, call_timeout=0.6) as service:
+        await service.create_session(**USER)
+        busy = asyncio.create_task(keep_the_loop_busy())
+        try:
+            created = await asyncio.gather(*(service.create_session(**USER) for _ in range(5)))
+            assert len({each.id for each in created}) == 5
+        finally:
+            busy.cancel()

@@ -148,6 +148,16 @@ def test_its_cors_middleware_can_be_told_to_expose_headers(app):
     assert len(told) == 1, CHANGED.format("its CORS middleware")
 
 
+def test_its_tracing_middleware_does_nothing_with_the_response(app):
+    """So it can run in the request's own task."""
+    found = [each.kwargs["dispatch"] for each in app.user_middleware if "dispatch" in each.kwargs]
+    for dispatch in [each for each in found if each.__name__ == "context_propagation"]:
+        source = inspect.getsource(dispatch)
+        uses = set(re.findall(r".*\bresponse\b.*", source))
+        expected = {"response = await call_next(request)", "return response"}
+        assert {each.strip() for each in uses} <= expected, CHANGED.format("its tracing middleware")
+
+
 def test_its_other_routes_ask_the_server_for_their_runner():
     texts = {path.name: text for path, text in source_of(google.adk).items()}
     for module in "fast_api.py", "trigger_routes.py":

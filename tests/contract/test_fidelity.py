@@ -121,7 +121,7 @@ async def test_a_session_equals_a_fresh_read_after_every_call(backend):
 
 @pytest.mark.parametrize("name", ["bytes", "auth"])
 async def test_an_event_from_a_newer_adk_loads_and_stays_whole(backend, monkeypatch, name):
-    def newer(event, delta):
+    def newer(event, delta, _):
         document = to_document(event, delta) | {"mood": "new"}
         document["actions"] = document.get("actions", {}) | {"teleport": True}
         document.get("content", {"parts": [{}]})["parts"][0]["hologram"] = {"depth": 3}

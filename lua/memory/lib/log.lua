@@ -67,7 +67,7 @@ function log.sweep()
     if kind_of(item) == 'x' then
       local erased = string.sub(item, HEADER_LENGTH + 1)
       removed = removed + redis.call('HDEL', keys.memory, call.digits(swept),
-        marks_nothing(redis.call('HGET', keys.memory, erased)) and erased or '')
+        marks_nothing(redis.call('HGET', keys.memory, erased) or '') and erased or '')
     end
   end
   call.record_layout()

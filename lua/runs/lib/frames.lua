@@ -2,7 +2,6 @@
 -- are consecutive, which is how a follower proves that it missed nothing.
 local ledger = require 'runs/lib/ledger'
 
-local run_keys = args.run_keys
 local frames = {}
 
 local MOST_BYTES, FEWEST_KEPT = 16 * 1048576, 16
@@ -12,8 +11,9 @@ local NO_HOLDER = '0'
 function frames.add(run, kind, body, sealed_error)
   local header = ledger.header
   header.frame = header.frame + 1
-  redis.call('XADD', run_keys.frames, call.digits(header.frame) .. '-' .. run.holder, 'kind', kind,
-    'run', run.id, 'offset', call.digits(header.bytes), 'body', body, 'error', sealed_error or '')
+  redis.call('XADD', args.run_keys.frames, call.digits(header.frame) .. '-' .. run.holder,
+    'kind', kind, 'run', run.id, 'offset', call.digits(header.bytes), 'body', body,
+    'error', sealed_error or '')
   header.bytes = header.bytes + #body
 end
 
@@ -26,11 +26,11 @@ end
 
 function frames.trim_to_size()
   while ledger.header.bytes > MOST_BYTES do
-    local length = redis.call('XLEN', run_keys.frames)
+    local length = redis.call('XLEN', args.run_keys.frames)
     local first = length > FEWEST_KEPT
-      and redis.call('XRANGE', run_keys.frames, '-', '+', 'COUNT', 1)
+      and redis.call('XRANGE', args.run_keys.frames, '-', '+', 'COUNT', 1)
     if not first or ledger.header.bytes - tonumber(first[1][2][6]) <= MOST_BYTES then return end
-    redis.call('XTRIM', run_keys.frames, 'MAXLEN', length - 1)
+    redis.call('XTRIM', args.run_keys.frames, 'MAXLEN', length - 1)
   end
 end
 
@@ -45,7 +45,7 @@ function frames.trim_to_age()
     local run = ledger.by_number(header.oldest_framed)
     if run and not frames.have_expired(run) then return end
     if run and run.last then
-      redis.call('XTRIM', run_keys.frames, 'MINID', call.digits(run.last + 1))
+      redis.call('XTRIM', args.run_keys.frames, 'MINID', call.digits(run.last + 1))
     end
     header.oldest_framed = header.oldest_framed + 1
   end

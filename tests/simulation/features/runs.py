@@ -333,7 +333,7 @@ class Runs(Feature):
             return
         call, reply = request.call, replies[0]
         if isinstance(reply, list) and (status := reply[0].decode()) != "no_layout":
-            if script.name == "renew_runs":
+            if script.name in ("renew_runs", "add_frames"):
                 status = reply[1][0][0].decode()
             script.status, script.reply = status, repr(reply)
             if script.name == "adopt_run":
