@@ -56,10 +56,10 @@ async def test_a_slow_event_loop_does_not_make_connecting_time_out(server):
             await asyncio.sleep(0)
 
     async with RedisSessionService(server.url, call_timeout=0.6) as service:
-        await service.create_session(**USER)
+        await service.create_session(**SESSION)
+        await service.close()
         busy = asyncio.create_task(keep_the_loop_busy())
         try:
-            created = await asyncio.gather(*(service.create_session(**USER) for _ in range(5)))
-            assert len({each.id for each in created}) == 5
+            assert (await service.get_session(**SESSION)).id == SESSION["session_id"]
         finally:
             busy.cancel()

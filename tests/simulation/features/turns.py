@@ -17,6 +17,8 @@ class Turn:
     leave: asyncio.Event = field(default_factory=asyncio.Event)
     context: contextvars.Context | None = None
     """What a task that is started in the block inherits."""
+    taken: float = math.inf
+    """When Redis gave it the turn. It may have calls to close before it enters."""
     entered: float | None = None
     is_inside: bool = False
     free_by: float = math.inf
@@ -129,10 +131,24 @@ class Turns(Feature):
             is_fenced = last is not own and (last.is_inside or own.is_inside)
             require(not is_fenced, f"{call} landed, though {last.call} had taken over its turn")
 
+    async def executed(self, request, replies):
+        if request.name == "take_turn" and isinstance(replies[0], list) and replies[0][0] == b"ok":
+            turn = next(each for each in self._turns if each.call is request.call)
+            turn.taken = self.world.clock.now
+
+    def _enter(self, turn):
+        """One that stalled past its lease while it closed calls may have lost the turn by now."""
+        lease_end = turn.taken + turn.lease - 0.002
+        for index, other in enumerate(self._entered):
+            if other.call.ids == turn.call.ids and other.entered >= lease_end:
+                turn.entered, turn.is_inside = turn.taken, True
+                return self._entered.insert(index, turn)
+        self.grant(turn)
+
     async def _hold(self, turn, wait):
         call, clock = turn.call, self.world.clock
         async with call.service.turn(**call.address, wait=wait, lease=turn.lease):
-            self.grant(turn)
+            self._enter(turn)
             turn.context, call.is_resting = contextvars.copy_context(), True
             try:
                 await turn.leave.wait()
