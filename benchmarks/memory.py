@@ -67,7 +67,7 @@ async def _search_times(
 def _index_bytes(visits: list[Session]) -> tuple[int, int]:
     """As tracemalloc finds it, and as the index counts itself against cache_bytes."""
     entries = [
-        (visit.id, " ".join(terms.terms_of_entry(event.content.parts[0].text)))
+        (visit.id, " ".join(terms.terms_of_entry(event.content.parts[0].text).elements()))
         for visit in visits
         for event in visit.events
     ]

@@ -198,12 +198,14 @@ def routes_by_the_message() -> bool:
     return hasattr(inspect.getmodule(Runner), "_session_for_routing")
 
 
-def watch_tool_threads(
-    max_workers: int | None, note: Callable[[concurrent.futures.Future[Any]], None]
-) -> None:
+ThreadCall = concurrent.futures.Future[Any]
+
+
+def watch_tool_threads(max_workers: int | None, note: Callable[[ThreadCall], ThreadCall]) -> None:
     """From now on, `note` gets each call in one of ADK's pools, in the context that submits it.
 
-    Its own toolsets use the default pool. ADK 2.8 has pools for live calls only.
+    ADK waits for what it returns. Its own toolsets use the default pool. 2.8 has pools for live
+    calls only.
     """
     if get_pool := _tool_pools():
         for pool in [get_pool(), *([get_pool(max_workers)] if max_workers else [])]:
@@ -214,9 +216,8 @@ def has_tool_threads() -> bool:
     return _tool_pools() is not None
 
 
-def _submit(pool: Any, note: Callable[[Any], None], *call: Any) -> Any:
-    note(future := type(pool).submit(pool, *call))
-    return future
+def _submit(pool: Any, note: Callable[[ThreadCall], ThreadCall], *call: Any) -> ThreadCall:
+    return note(type(pool).submit(pool, *call))
 
 
 @functools.cache

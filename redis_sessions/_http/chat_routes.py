@@ -73,7 +73,8 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
         started = await start(req, request, idempotency_key, can_stream=False)
         async with follow(started, request) as events:
             try:
-                return bodies.json_reply([_adk.for_client(each.event()) async for each in events])
+                found = [each.event() async for each in events if each.kind == "event"]
+                return bodies.json_reply([*map(_adk.for_client, found)])
             except RunEndedError as ended:
                 if not ended.is_of(Exception):  # nothing was raised
                     return answer_to(ended, ended.run.error)
@@ -93,19 +94,15 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
     ) -> Response:
         """Runs a turn, and streams its events."""
         started = await start(req, request, idempotency_key, can_stream=True)
-        splits = not req.function_call_event_id
 
         async def produce(stream: Stream) -> None:
             """Only `data:` lines, as ADK sends: its clients need not know any other kind."""
             async with follow(started, request) as events:
                 await stream.open()
                 try:
-                    async for frame in events:
-                        if splits:
-                            for text in bodies.rendered(frame):
-                                await stream.send_json(text)
-                        else:
-                            await stream.send(_adk.for_client(frame.event()))
+                    await _send_events(
+                        stream, events, splits=not req.function_call_event_id, streams=req.streaming
+                    )
                 except ClientDisconnect:
                     raise
                 except Exception as error:
@@ -115,6 +112,25 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
 
     routes = app.router.routes
     routes[:] = *routes[-2:], *routes[:-2]  # each request is tried against them in order
+
+
+async def _send_events(
+    stream: Stream, frames: AsyncIterator[SealedFrame], *, splits: bool, streams: bool
+) -> None:
+    last = None
+    async for frame in frames:
+        if frame.kind == "restart":
+            if last and streams:  # ADK's clients know this mark of a reply that is broken off
+                cut = last.event()
+                mark = Event(author=cut.author, invocation_id=cut.invocation_id, branch=cut.branch)
+                mark.partial = mark.interrupted = True
+                await stream.send(_adk.for_client(mark))
+        elif splits:
+            for text in bodies.rendered(frame):
+                await stream.send_json(text)
+        else:
+            await stream.send(_adk.for_client(frame.event()))
+        last = frame if frame.kind == "event" else None
 
 
 def _error_frame(error: BaseException) -> dict[str, Any]:

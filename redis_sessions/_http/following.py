@@ -18,7 +18,7 @@ from .shutdown import ShuttingDownError
 async def events_of(
     replica: Replica, started: Started
 ) -> AsyncIterator[AsyncIterator[SealedFrame]]:
-    """Enters the block once the run has left the queue, with the frames of its events.
+    """Enters the block once the run has left the queue, with the frames of its events and restarts.
 
     The events end with RunEndedError unless the run succeeds. By then the session's turn is free.
     """
@@ -59,5 +59,5 @@ async def _events(
             frame = await anext(frames, None)
         if frame is None:
             return
-        if frame.kind == "event":
+        if frame.kind in ("event", "restart"):
             yield frame

@@ -74,8 +74,9 @@ class _ServedRunner(Runner):
         try:
             async with following.events_of(replica, started) as events:
                 async for frame in events:
-                    pace.release()
-                    yield frame.event()
+                    if frame.kind == "event":
+                        pace.release()
+                        yield frame.event()
         except RunEndedError as ended:
             raise ended.__cause__ or ended  # noqa: B904 - a trigger retries some types of error
         except ShuttingDownError:

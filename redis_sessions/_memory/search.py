@@ -39,18 +39,23 @@ class Search:
     async def find(self, log: MemoryLog, query: str) -> list[MemoryEntry]:
         if not (terms := await off_loop_if(len(query) > _LONG_TEXT, terms_of_query, query)):
             return []
-        for _ in range(_MOST_ATTEMPTS):
-            indexed = await self._current_index(log)
+        for attempt in range(_MOST_ATTEMPTS):
+            indexed, newest = await self._current_index(log)
             is_long = indexed.index.count_postings(terms) > _MANY_POSTINGS
             numbers = await off_loop_if(is_long, indexed.index.best, terms, RESULTS)
             with self._lock:
                 watermark = indexed.watermark
-            items = [item for item in await log.numbered(numbers, watermark) if item.kind == ENTRY]
+            # One that is rewritten without a pause would be gone again by the time it is fetched.
+            at_hand = dict(enumerate(newest.items, newest.first)) if attempt else {}
+            fetched = iter(await log.numbered([n for n in numbers if n not in at_hand], watermark))
+            found = (at_hand.get(number) or next(fetched, None) for number in numbers)
+            items = [item for item in found if item and item.kind == ENTRY]
             if len(items) == len(numbers):  # or else one has just been replaced or erased
                 break
         return [model_from(log.document_in(item), MemoryEntry) for item in items]
 
-    async def _current_index(self, log: MemoryLog) -> _Indexed:
+    async def _current_index(self, log: MemoryLog) -> tuple[_Indexed, LogPage]:
+        """With the last page that it read."""
         with self._lock:
             indexed = self._recent.get(log.user.ids) or _Indexed()
         while True:
@@ -68,7 +73,7 @@ class Search:
                 if indexed.index.size <= self._recent.maxsize:
                     self._recent[log.user.ids] = indexed
             if found.is_last:
-                return indexed
+                return indexed, found
 
 
 def _text(log: MemoryLog, item: Item) -> str:
@@ -79,7 +84,7 @@ def _text(log: MemoryLog, item: Item) -> str:
 
 
 def _terms_of_each(texts: list[str]) -> list[Counter[str]]:
-    return [Counter(terms_of_entry(text)) for text in texts]
+    return list(map(terms_of_entry, texts))
 
 
 def _extend(indexed: _Indexed, found: LogPage, terms: list[Counter[str]]) -> None:

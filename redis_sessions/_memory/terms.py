@@ -3,6 +3,7 @@
 import functools
 import itertools
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 
 import regex
@@ -28,12 +29,20 @@ _LONGEST_TERM = 64
 _PIECES = regex.compile(r".{1,8192}\S{0,256}", regex.DOTALL)
 # `preload_memory` searches for a user's whole message, whose question is at one of its ends.
 _QUERY_END = 2000
+# A novel has fewer. Past them, one pasted table would crowd its user's index out of the cache.
+_MOST_TERMS, _MOST_DISTINCT_TERMS = 200_000, 20_000
 
 
-def terms_of_entry(text: str) -> Iterator[str]:
+def terms_of_entry(text: str) -> Counter[str]:
+    terms = Counter[str]()
     for piece in _PIECES.finditer(text):
+        found: list[str] = []
         for unspaced, word in _runs(piece[0]):
-            yield from [_stem(word[:_LONGEST_TERM])] if word else [*unspaced, *_pairs(unspaced)]
+            found += [_stem(word[:_LONGEST_TERM])] if word else [*unspaced, *_pairs(unspaced)]
+        terms.update(found)
+        if len(terms) >= _MOST_DISTINCT_TERMS or terms.total() >= _MOST_TERMS:
+            break
+    return terms
 
 
 def terms_of_query(text: str) -> list[str]:

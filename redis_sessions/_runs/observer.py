@@ -1,7 +1,6 @@
 """Watches a run's agent through a plugin: where it is, and which of its calls have finished."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
@@ -47,7 +46,7 @@ class Observer:
         self._store = store
         self._lost_keys: set[str] = set()
         self._calls: dict[str, asyncio.Task[Any]] = {}
-        self._threads: dict[concurrent.futures.Future[Any], asyncio.Task[Any] | None] = {}
+        self._threads: dict[_adk.ThreadCall, asyncio.Task[Any] | None] = {}
 
     @staticmethod
     def install(runner: Runner) -> Callbacks:
@@ -86,6 +85,8 @@ class Observer:
 
     async def wait_for_calls_in_threads(self) -> None:
         """No cancel stops them, so their results might as well be kept."""
+        for waiting in [*self._threads]:
+            waiting.cancel()  # which works until it has a thread
         if calls := {*self._calls.values()} & {*self._threads.values()}:
             await asyncio.wait(calls)
 
@@ -134,10 +135,24 @@ def _observer_of(session: Session) -> Observer | None:
     return own if own and own.context and own.context.session is session else None
 
 
-def _note_thread(call: concurrent.futures.Future[Any]) -> None:
-    if observer := _current.get():
-        observer._threads[call] = asyncio.current_task()
-        call.add_done_callback(observer._threads.pop)
+def _note_thread(call: _adk.ThreadCall) -> _adk.ThreadCall:
+    """ADK must not hear that we have dropped a call, or it would cancel those beside it."""
+    if not (observer := _current.get()):
+        return call
+    for_adk = _adk.ThreadCall()
+
+    def pass_on(_: object) -> None:
+        if not call.cancelled() and for_adk.set_running_or_notify_cancel():
+            if (error := call.exception()) is not None:
+                for_adk.set_exception(error)
+            else:
+                for_adk.set_result(call.result())
+
+    observer._threads[call] = asyncio.current_task()
+    call.add_done_callback(observer._threads.pop)
+    call.add_done_callback(pass_on)
+    for_adk.add_done_callback(lambda _: call.cancel())
+    return for_adk
 
 
 class _Plugin(BasePlugin):

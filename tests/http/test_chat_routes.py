@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import sys
 import uuid
 
 import httpx
@@ -377,3 +378,26 @@ async def test_a_request_does_not_wait_out_an_outage_unless_its_agent_is_at_work
             wire.after("claim_run", server.kill)
         reply = await asyncio.wait_for(client.post("/run", json=gated_request()), 20)
     assert reply.status_code == 503 and "othing was written" not in reply.text
+
+
+async def test_run_sse_marks_the_text_that_another_replica_streams_anew(service, tmp_path):
+    (tmp_path / "held_clerk").mkdir()
+    (tmp_path / "held_clerk/agent.py").write_text(
+        "from support.shopkeeper import Shop\nshop = Shop()\n"
+        "gate, root_agent = shop.hold('answer'), shop.agent()\n"
+    )
+    await service.create_session(**GATED | {"app_name": "held_clerk"})
+    asked = {
+        "json": run_request("please", appName="held_clerk", streaming=True),
+        "headers": {"Idempotency-Key": "k"},
+    }
+    async with (
+        served(service, True, agents_dir=tmp_path, shutdown_grace=0) as stopping,
+        stopping.stream("POST", "/run_sse", **asked) as reply,
+    ):
+        await anext(reply.aiter_lines())
+    sys.modules["held_clerk.agent"].gate.set()
+    async with served(service, agents_dir=tmp_path) as client:
+        events = [each["data"] for each in blocks_in(await client.post("/run_sse", **asked))]
+    told = [e.get("interrupted") or e["content"]["parts"][0]["text"] for e in events]
+    assert told == ["all ", True, "all ", "done", "all done"] and events[1]["partial"]

@@ -42,11 +42,28 @@ async def test_a_long_message_is_searched_by_its_ends(simple, kind):
     assert sorted(answer) == ["jam", "tea"] and peak < 20 * 2**20
 
 
-async def test_a_long_entry_is_indexed_whole_in_little_memory(simple):
-    memory, half = RedisMemoryService(simple.service()), EXPANDS * 50_000
-    await memory.add_events_to_memory(**USER, events=[event(f"{half} scones {half}")])
+@pytest.mark.parametrize("kind", [pytest.param("numbers", marks=pytest.mark.slow), "ligatures"])
+async def test_a_long_entry_leaves_its_users_index_in_the_cache(wire, simple, kind):
+    memory = RedisMemoryService(simple.service())
+    rest = EXPANDS * 2 * 10**6 if kind == "ligatures" else " ".join(map(str, range(700_000)))
+    await memory.add_events_to_memory(**USER, events=[event(f"{'tea ' * 50_000} scones {rest}")])
     answer, peak = await peak_bytes(found(memory, "scone"))
-    assert len(answer) == 1 and peak < 20 * 2**20
+    assert len(answer) == 1 and peak < 64 * 2**20
+    wire.reset()
+    assert await found(memory, "jam") == [] and wire.replies[0][3] == []
+
+
+async def test_an_entry_that_is_rewritten_between_any_two_reads_is_found(wire, simple):
+    memory, writer = (RedisMemoryService(simple.service()) for _ in range(2))
+
+    async def rewrite():
+        await writer.add_memory(**USER, memories=[note("drink", "tea")])
+        wire.after("read_memory_log", rewrite)
+
+    await writer.add_memory(**USER, memories=[note("other", "tea and jam")])
+    await rewrite()
+    assert await found(memory, "tea") == ["tea", "tea and jam"]
+    wire.forget_plans()
 
 
 async def test_much_ranking_is_done_off_the_event_loop(monkeypatch, simple):

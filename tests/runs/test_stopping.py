@@ -312,3 +312,31 @@ async def test_a_tool_in_the_thread_pool_holds_the_turn(service, shop, returns):
             assert told == ["call block", "result block" if returns else "closed block", "end"]
     finally:
         may_return.set()
+
+
+@pytest.mark.skipif(not _adk.has_tool_threads(), reason="this ADK has no thread pool for tools")
+async def test_a_cancel_drops_a_tool_that_waits_for_a_thread_and_keeps_its_siblings_result(
+    service, shop
+):
+    began, may_return = [], threading.Event()
+
+    def block():
+        began.append("block")
+        may_return.wait(30)
+        return {"done": "block"}
+
+    def charge():
+        began.append("charge")
+
+    config = RunConfig(tool_thread_pool_config=run_config.ToolThreadPoolConfig(max_workers=1))
+    try:
+        async with shop.replica(service, shop.agent(tools=[block, charge])) as runs:
+            run = await start(runs, "block charge search", run_config=config)
+            await eventually(lambda: began and shop.calls())
+            await runs._worker.cancel(runs._session(**IDS), run.id, wait=0.2)
+            may_return.set()
+            told = story(await frames_of(runs, run))
+    finally:
+        may_return.set()
+    assert began == ["block"]
+    assert sorted(told[3:-1]) == ["closed charge", "result block", "result search"]

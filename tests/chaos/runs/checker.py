@@ -71,10 +71,24 @@ def _check_follower(case):
     if told != case.run.ended_at and any(loss.spans(told) for loss in case.met(*LOSSY_ROUND)):
         return
     since = -1 if case.may_have_lost_writes else 0
-    for got, wanted in itertools.zip_longest(order.frames[since:], case.frames[since:]):
+    seen = _without_withdrawn(order.frames, case.frames)
+    for got, wanted in itertools.zip_longest(seen[since:], case.frames[since:]):
         if got != wanted:
             yield f"its follower's frames differ from those stored: {got} is not {wanted}"
             return
+
+
+def _without_withdrawn(seen, stored):
+    """A follower may get partial frames that Redis never does, if a restart comes next."""
+    kept, ahead = [], []
+    for frame in seen:
+        if frame not in stored and frame.kind == "event" and frame.data.get("partial"):
+            ahead.append(frame)
+            continue
+        withdraws = ahead and frame.kind == "restart"
+        kept += [frame] * (frame in stored) if withdraws else [*ahead, frame]
+        ahead = []
+    return kept + ahead
 
 
 def _check_frames(case):
