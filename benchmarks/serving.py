@@ -13,7 +13,7 @@ from streams import open_streams
 from support.servers import Server
 from timing import Samples, interleave, milliseconds, print_table, target
 
-CONVERSATIONS, TURNS = 20, 5
+CONVERSATIONS, TURNS, QUICK_TURNS = 20, 5, 10
 STREAMED = {"chunks": 50, "gap": 0.02}
 SHAPES = {
     "50 chunks": STREAMED,
@@ -38,18 +38,19 @@ def _used(server: Server, replica: Replica) -> Counter[str]:
 async def turn_cost(server: Server, replica: Replica, reply: dict[str, float]) -> dict[str, float]:
     """CPU seconds, calls and bytes."""
     streams = await open_streams(replica, CONVERSATIONS)
+    turns = TURNS if reply["chunks"] else QUICK_TURNS
     before = _used(server, replica)
 
     async def converse(number: int) -> None:
         if reply["chunks"]:  # people do not speak in step
             await asyncio.sleep(number / CONVERSATIONS)
-        for _ in range(TURNS):
+        for _ in range(turns):
             assert (await streams[number].turn(**reply)).is_whole
         streams[number].close()
 
     await asyncio.gather(*map(converse, range(CONVERSATIONS)))
     used = _used(server, replica)
-    return {name: (used[name] - before[name]) / CONVERSATIONS / TURNS for name in used}
+    return {name: (used[name] - before[name]) / CONVERSATIONS / turns for name in used}
 
 
 async def first_frame(replica: Replica, count: int) -> float:
@@ -92,6 +93,7 @@ async def idle_scripts(server: Server, seconds: float) -> float:
     """A second, for a replica that has had a conversation."""
     async with ours(f"{server.url}?prefix=idle&partitions=64") as replica:
         await (await Conversation().create(replica)).run_sse(replica, 1)
+        await asyncio.sleep(2)  # a new replica first looks at every partition once
         before = _used(server, replica)
         await asyncio.sleep(seconds)
         return (_used(server, replica)["scripts"] - before["scripts"]) / seconds

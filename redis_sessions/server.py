@@ -14,7 +14,6 @@ from . import _adk
 from ._artifacts.service import RedisArtifactService
 from ._common.limits import check_count
 from ._common.options import seconds, wait_seconds
-from ._http.bodies import render
 from ._http.chat_routes import add_chat_routes
 from ._http.errors import add_error_handlers
 from ._http.health_routes import add_health_routes
@@ -93,7 +92,6 @@ def create_app(
         skip_compacted=skip_compacted,
         max_runs=check_count("max_runs", max_runs),
         tool_threads=None if tool_threads is None else check_count("tool_threads", tool_threads),
-        render=render,
     )
 
     backend = service._backend

@@ -82,14 +82,13 @@ def _split_for_stream(event: Event) -> list[Event]:
     return [event.model_copy(update=part) for part in ({"actions": actions}, {"content": None})]
 
 
-def render(event: Event) -> list[str]:
-    """The JSON of each block that a stream has for it."""
-    return [as_json(_adk.for_client(part)) for part in _split_for_stream(event)]
-
-
 def rendered(frame: SealedFrame) -> list[str]:
-    """The same, worked out once for all of a frame's followers."""
-    frame.rendered = frame.rendered or render(frame.event())
+    """The JSON of each block that a stream has for an event, worked out once for all followers."""
+    if not frame.rendered and (chunk := frame.chunk_json()):
+        frame.rendered = [chunk]
+    elif not frame.rendered:
+        parts = _split_for_stream(frame.event())
+        frame.rendered = [as_json(_adk.for_client(part)) for part in parts]
     return frame.rendered
 
 

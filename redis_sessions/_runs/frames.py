@@ -49,7 +49,7 @@ class FrameWriter:
         frame = self.ticket.store.frame_of(event)
         self._last_event = frame.stored_event or self._last_event
         self.invocation_id = self.invocation_id or clean_text(event.invocation_id) or None
-        self._push(frame, self._rendered(event))
+        self._push(frame)
         is_full = len(self._pending) >= _MOST_PENDING_FRAMES
         if is_full or self._pending_bytes >= _MOST_PENDING_BYTES or not event.partial:
             await self.flush()
@@ -102,20 +102,12 @@ class FrameWriter:
     def _is_busy(self) -> bool:
         return self._is_stopped or bool(self._sending and not self._sending.done())
 
-    def _rendered(self, event: Event) -> list[str] | None:
-        """Spares a chunk being decoded again. It is done now, as the agent may change its event."""
-        if (render := self.ticket.settings.render) and event.partial:
-            with contextlib.suppress(Exception):  # only its stored form is sure to be JSON
-                return None if event.actions.state_delta else render(event)
-        return None
-
-    def _push(self, frame: NewFrame, rendered: list[str] | None = None) -> None:
+    def _push(self, frame: NewFrame) -> None:
         self._pending.append(frame)
         self._pending_bytes += len(frame.body)
         if frame.kind != "checkpoint":
             number = self._recent.last + len(self._unshown) + 1
             sealed = self.ticket.own_frame(number, frame.kind, frame.body)
-            sealed.rendered = rendered
             needed = 0 if frame.is_partial else self._written + len(self._pending)
             self._unshown.append((needed, sealed))
             self._show()

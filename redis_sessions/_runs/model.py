@@ -1,7 +1,7 @@
 """Runs and frames as callers get them, and the settings that govern them."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, get_args
@@ -115,8 +115,6 @@ class Settings(NamedTuple):
     skip_compacted: bool = False
     max_runs: float = math.inf
     tool_threads: int | None = None
-    render: Callable[[Event], list[str]] | None = None
-    """See `SealedFrame.rendered`."""
 
     @classmethod
     def checked(cls, repeatable_tools: Iterable[str], **durations: float | timedelta) -> "Settings":

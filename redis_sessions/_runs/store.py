@@ -20,7 +20,7 @@ from .._store.keys import Owner
 from .._store.types import Outcome
 from .._turns import run_keys
 from .._turns.ticket import cue_channel
-from . import calls
+from . import calls, chunks
 from .model import Frame, FrameKind, Run
 
 _LONGEST_ERROR = 2000
@@ -46,7 +46,12 @@ class SealedFrame:
 
     def event(self) -> Event:
         """A new copy."""
-        return validate(unpack(self.store.open(self.body)))
+        body = self.store.open(self.body)
+        return validate(json.loads(body) if chunks.is_json(body) else unpack(body))
+
+    def chunk_json(self) -> str | None:
+        """If it is a chunk of text."""
+        return body.decode() if chunks.is_json(body := self.store.open(self.body)) else None
 
     def run(self) -> Run:
         """Of a start or an end."""
@@ -139,6 +144,8 @@ class RunStore:
         return FrameReading(run, before, frames, left > 0)
 
     def frame_of(self, event: Event) -> calls.NewFrame:
+        if chunk := chunks.json_of(event):
+            return calls.NewFrame("event", self.seal(chunk), "")
         document = to_document(event, storable(event.actions.state_delta))
         stored_event = "" if event.partial else digest(str(event.id))
         return calls.NewFrame("event", self.seal(pack(document)), stored_event)

@@ -2,15 +2,20 @@
 
 import asyncio
 import contextlib
+import json
 
 import pytest
 from google.adk.agents import BaseAgent
-from google.adk.events import Event
+from google.adk.events import Event, EventActions
 from google.genai import types
-from support.helpers import USER, eventually
+from support import dumps
+from support.helpers import SESSION, USER, eventually
 from support.shopkeeper import ANSWER, IDS, end_of, frames_of, start, story
 
+from redis_sessions import RedisSessionService, _adk
+from redis_sessions._http.bodies import rendered
 from redis_sessions._runs import frames, scanning
+from redis_sessions._runs.store import RunStore, SealedFrame
 from redis_sessions._runs.ticket import RunTicket
 
 COUNTED = [*map(str, range(300)), "counted", "end"]
@@ -176,3 +181,40 @@ async def test_an_idle_replica_looks_at_few_partitions_at_a_time(wire, simple, s
     async with shop.replica(simple.service()):
         await eventually(lambda: len(rounds) >= 40)
     assert rounds[-16:] == [4] * 16
+
+
+USAGE = types.GenerateContentResponseUsageMetadata(total_token_count=3)
+SIGNED = types.Part(text="tea", thought_signature=b"\xff")
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_json"),
+    [
+        ({}, True),
+        ({"content": types.ModelContent([types.Part(text='é\n"\u2028', thought=True)])}, True),
+        ({"usage_metadata": USAGE, "branch": "a.b", "finish_reason": "STOP"}, True),
+        ({"content": types.ModelContent([SIGNED])}, False),
+        ({"content": types.ModelContent([types.Part(function_call={"name": "pay"})])}, False),
+        ({"content": None}, False),
+        ({"custom_metadata": {"__adk_internal_note": 1}}, False),
+        ({"actions": EventActions(state_delta={"k": 1})}, False),
+    ],
+)
+def test_a_chunk_comes_back_equal_and_is_sent_as_adk_would(service, fields, is_json):
+    chunk = Event(**{"author": "a", "partial": True, "content": types.ModelContent("tea")} | fields)
+    store = RunStore(service._backend, service._backend.session(*SESSION.values()))
+    frame = SealedFrame(store, 1, "1", "event", "run", store.frame_of(chunk).body)
+    assert frame.event().model_dump() == chunk.model_dump()
+    assert [*map(json.loads, rendered(frame))] == [_adk.for_client(chunk)]
+    assert bool(frame.chunk_json()) == is_json
+
+
+@pytest.mark.parametrize("store", dumps.STORES)
+async def test_the_dump_of_a_run_with_chunks_in_json_opens(server, shop, store):
+    url, keys = dumps.load(server, "dumps/chunks.jsonl", store)
+    async with (
+        RedisSessionService(url, encryption_keys=keys) as service,
+        shop.replica(service) as runs,
+    ):
+        (run,) = (await runs.page(**IDS)).items
+        assert story(await frames_of(runs, run)) == ANSWER
