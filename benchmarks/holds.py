@@ -103,8 +103,8 @@ async def _ranking_hold(url: str) -> float:
 
 
 async def measure(server: Server, rounds: int) -> None:
-    server.admin.config_set("slowlog-log-slower-than", 100)
-    server.admin.config_set("slowlog-max-len", 100_000)
+    server.admin.config_set("slowlog-log-slower-than", 1000)
+    server.admin.config_set("slowlog-max-len", 2000)
     holds: dict[str, float] = {}
     for calls in _feed, _sessions, _artifacts, _memory:
         holds |= await _longest_scripts(server, calls)
