@@ -13,6 +13,7 @@ from support.helpers import APP, SESSION, eventually
 from support.shopkeeper import IDS, Shop, end_of, frames_of, start, start_queued, story
 
 from redis_sessions import FramesGoneError, RedisSessionService
+from redis_sessions._runs import frames
 from redis_sessions._runs.history import History
 from redis_sessions._runs.ticket import ROLLED_BACK, RunTicket
 
@@ -72,8 +73,9 @@ async def test_a_run_whose_message_alone_was_rolled_back_is_interrupted(
 
 @pytest.mark.parametrize("waits", [True, False])
 async def test_a_follower_is_told_that_its_frames_were_rolled_back(
-    wire, server, services, shop, waits
+    monkeypatch, wire, server, services, shop, waits
 ):
+    monkeypatch.setattr(frames, "_GATHER_SECONDS", 3600)  # or a batch may store the chunk after all
     gate = shop.hold("answer")
     wire.after("accept_run", server.admin.save)
     async with shop.replica(services[0], lease=1) as runs, shop.replica(services[1]) as peer:
