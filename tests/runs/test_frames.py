@@ -119,7 +119,7 @@ async def test_many_runs_send_their_chunks_in_one_call_and_one_that_is_gone_harm
     gate = shop.hold("answer")
     async with shop.replica(service) as runs, shop.replica(simple.service()) as peer:
         gone, *others = await start_many(runs, service, 10, "please")
-        await shop.reaching("answer", 10)
+        await eventually(lambda: len(runs._worker._partials._due) == 10)
         ids = {**USER, "session_id": gone["session_id"]}
         wire.before("add_frames", lambda: simple.service().delete_session(**ids))
         runs._worker._partials._send_all()
