@@ -97,7 +97,7 @@ def as_json(data: Any) -> str:
 
 
 def json_reply(content: Any, headers: dict[str, str] | None = None) -> Response:
-    return Response(to_json(content, inf_nan_mode="null"), 200, headers, "application/json")
+    return Response(as_json(content), 200, headers, "application/json")
 
 
 def page_reply(

@@ -26,9 +26,11 @@ from .run_routes import OptionalHeader, start_run
 from .shutdown import ShuttingDownError
 from .sse import EventStream, Stream, while_connected
 
+_PATHS = ("/run", "/run_sse")
+
 
 def add_chat_routes(app: FastAPI, replica: Replica) -> None:
-    for path in "/run", "/run_sse":
+    for path in _PATHS:
         _adk.remove_route(app, "POST", path)
 
     async def start(
@@ -110,8 +112,8 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
 
         return EventStream(produce)
 
-    routes = app.router.routes
-    routes[:] = *routes[-2:], *routes[:-2]  # each request is tried against them in order
+    for path in _PATHS:  # each request is tried against the routes in order
+        app.router.routes.insert(0, _adk.remove_route(app, "POST", path))
 
 
 async def _send_events(
