@@ -12,6 +12,7 @@ from support.helpers import APP, SESSION, USER, event, eventually, image, take, 
 from support.proxy import REPLIES, REQUESTS, Proxy
 
 from redis_sessions import RedisSessionService, StoreUnavailableError, TurnTimeoutError
+from redis_sessions._state.operations import State
 
 
 @pytest.fixture
@@ -178,3 +179,19 @@ async def test_a_subscriber_replaces_its_silent_connections(server, proxy):
         await eventually(
             lambda: any(each["id"] != silent["id"] for each in server.admin.client_list("pubsub"))
         )
+
+
+async def test_modify_state_reads_and_writes_by_one_deadline(server, monkeypatch):
+    read = State.read_records
+
+    async def read_and_be_paused(self, owner, key, deadline):
+        found = await read(self, owner, key, deadline)
+        await eventually(lambda: time.monotonic() > deadline.at)
+        return found
+
+    async with RedisSessionService(server.url, call_timeout=0.5) as service:
+        await service.create_session(**SESSION, state={"count": 1})
+        with monkeypatch.context() as patch, pytest.raises(StoreUnavailableError):
+            patch.setattr(State, "read_records", read_and_be_paused)
+            await service.modify_state(**SESSION, key="count", change=lambda count: count + 1)
+        assert (await service.get_session(**SESSION)).state == {"count": 1}

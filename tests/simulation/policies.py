@@ -12,6 +12,12 @@ CONFLICTS = {
     "*best": lambda base, theirs, ours: max(theirs or 0, ours),
 }
 NAMES = ("count", "count", "list", "claim", "best", "note", "tally", "cart", "cart")
+CONTESTED = ("app:claim", "app:tally", "app:cart")
+
+
+def draw_appended_key(world):
+    """Often the world's contested key. Spread evenly, appends would hardly ever clash."""
+    return world.contested_key if world.random.random() < 0.4 else draw_key(world)
 
 
 def draw_key(world, scopes=tuple(PREFIXES), names=NAMES):

@@ -32,7 +32,7 @@ def test_the_service_keeps_its_guarantees(server):
         assert tally[f"calls: {name}"] > 5, name
     assert sum(name.startswith("injected") for name in tally) == 9
     assert all(tally[f"writes: {each}"] > 20 for each in ("acknowledged", "refused", "in doubt"))
-    assert all(tally[f"conflicts: {name}"] for name in ("claim", "tally"))
+    assert all(tally[f"conflicts: {name}"] for name in ("claim", "tally", "cart"))
     assert tally["appends: refreshed the Session"] > 10
     assert tally["subscribers: changes heard"] > 100
     for script in (
@@ -54,12 +54,6 @@ def test_a_seed_replays_by_itself(server):
     (again,) = search(server, 102, STEPS_PER_WORLD)
     assert len(again.history) > STEPS_PER_WORLD
     assert again == second
-
-
-def test_modify_state_reads_and_writes_by_one_deadline(server):
-    """In this world, the process is paused both before and after the call's read."""
-    (result,) = search(server, 95, STEPS_PER_WORLD)
-    assert not result.fault, result.report()
 
 
 def forgets_receipts(admin, command):

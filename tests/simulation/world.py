@@ -12,7 +12,7 @@ from simulation.calls import Call, CallFailed, Fault, Replica, current_call, req
 from simulation.features import FEATURES, Archive
 from simulation.model import APP, SESSION_IDS, USERS, Store, StoredEvent, StoredSession, part
 from simulation.network import Network
-from simulation.policies import CONFLICTS
+from simulation.policies import CONFLICTS, CONTESTED
 
 
 class World:
@@ -31,6 +31,7 @@ class World:
         # Fewer names make for more collisions.
         self.users = USERS[: self.random.randint(1, len(USERS))]
         self.session_ids = SESSION_IDS[: self.random.choice([1, 2, 2])]
+        self.contested_key = CONTESTED[seed % len(CONTESTED)]
         self.features = {each: each(self) for each in FEATURES if each.is_in_world(seed)}
 
     @property

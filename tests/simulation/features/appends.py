@@ -17,7 +17,7 @@ from simulation.features.feature import Feature
 from simulation.features.reads import Reads
 from simulation.features.turns import Turns
 from simulation.model import StoredEvent, peek
-from simulation.policies import combined, draw_key, edited, is_refused
+from simulation.policies import combined, draw_appended_key, edited, is_refused
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Appends(Feature):
         session = reads.loaded.pop()
         base, written, events = {}, {}, []
         for _ in range(self.random.choice([1, 1, 2, 3])):
-            keys = [draw_key(self.world) for _ in range(self.random.randint(0, 3))]
+            keys = [draw_appended_key(self.world) for _ in range(self.random.randint(0, 3))]
             for key in keys:
                 seen = reads.notes[id(session)] if key.endswith("note") else session.state
                 base.setdefault(key, copy.deepcopy(seen.get(key)))

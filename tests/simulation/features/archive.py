@@ -71,7 +71,7 @@ class Archive(Feature):
         return seed % 10 in (2, 8)
 
     def operations(self):
-        return {self.archive_idle: 4}
+        return {self.archive_idle: 10}
 
     async def archive_idle(self, call):
         grace = self.random.choice([0, 3600])
