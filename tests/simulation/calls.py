@@ -40,7 +40,7 @@ class Call:
         self.user = self.session_id = self.outcome = self.task = None
         self.effects = None
         """For a write: given the Store and a request, the Stores that the request may leave."""
-        self.has_many_writes = False
+        self._has_sent = self.has_many_writes = False
         self.may_be_overtaken = False
         """Its resend may find its run erased or taken over, and rightly be refused for that."""
         self.landings = 0
@@ -115,6 +115,12 @@ class Call:
         if not self.has_many_writes:
             require(self.landings == 1, f"{self} was applied twice")
             require(self.world.clock.now <= self.deadline + 0.002, f"{self} landed too late")
+
+    def note_request(self):
+        """The wait behind other calls of its replica, before its first request, does not count."""
+        if not self._has_sent:
+            self._has_sent = True
+            self.deadline = max(self.deadline, self.world.clock.now + self.timeout)
 
     def note_pause(self):
         """A call that the process's own pause has kept past its deadline gets one more attempt."""

@@ -55,6 +55,7 @@ class Network:
         )
 
     def send(self, call, commands):
+        call.note_request()
         reply = asyncio.get_running_loop().create_future()
         name, task = name_of(commands[0]), asyncio.current_task()
         self._requests.append(Request(call, task, name, commands, self.clock.now, reply))
