@@ -9,9 +9,9 @@ local ledger = require 'runs/lib/ledger'
 local tickets = require 'runs/lib/tickets'
 local turn = require 'lib/turn'
 
-local function add(ticket, batch)
-  local run = tickets.open(ticket)
-  if not run or turn.holder() ~= ticket.token then return { 'lost' } end
+local function add(batch)
+  local run = tickets.open(batch.ticket)
+  if not run or turn.holder() ~= batch.ticket.token then return { 'lost' } end
   if run.written < batch.written then return { 'behind' } end
 
   for i = run.written - batch.written + 1, #batch.frames do
@@ -34,6 +34,6 @@ end
 
 local replies = {}
 for i, batch in ipairs(args.batches) do
-  replies[i] = add(batch.ticket, batch)
+  replies[i] = add(batch)
 end
 return { 'ok', replies }

@@ -84,11 +84,11 @@ def _split_for_stream(event: Event) -> list[Event]:
 
 def rendered(frame: SealedFrame) -> list[str]:
     """The JSON of each block that a stream has for an event, worked out once for all followers."""
-    if not frame.rendered and (chunk := frame.chunk_json()):
-        frame.rendered = [chunk]
-    elif not frame.rendered:
-        parts = _split_for_stream(frame.event())
-        frame.rendered = [as_json(_adk.for_client(part)) for part in parts]
+    if not frame.rendered:
+        if isinstance(found := frame.chunk_or_event(), str):
+            frame.rendered = [found]
+        else:
+            frame.rendered = [as_json(_adk.for_client(part)) for part in _split_for_stream(found)]
     return frame.rendered
 
 

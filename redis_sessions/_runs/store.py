@@ -46,12 +46,13 @@ class SealedFrame:
 
     def event(self) -> Event:
         """A new copy."""
-        body = self.store.open(self.body)
-        return validate(json.loads(body) if chunks.is_json(body) else unpack(body))
+        found = self.chunk_or_event()
+        return validate(json.loads(found)) if isinstance(found, str) else found
 
-    def chunk_json(self) -> str | None:
-        """If it is a chunk of text."""
-        return body.decode() if chunks.is_json(body := self.store.open(self.body)) else None
+    def chunk_or_event(self) -> str | Event:
+        """A chunk of text stays JSON."""
+        body = self.store.open(self.body)
+        return body.decode() if chunks.is_json(body) else validate(unpack(body))
 
     def run(self) -> Run:
         """Of a start or an end."""

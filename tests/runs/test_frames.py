@@ -206,7 +206,7 @@ def test_a_chunk_comes_back_equal_and_is_sent_as_adk_would(service, fields, is_j
     frame = SealedFrame(store, 1, "1", "event", "run", store.frame_of(chunk).body)
     assert frame.event().model_dump() == chunk.model_dump()
     assert [*map(json.loads, rendered(frame))] == [_adk.for_client(chunk)]
-    assert bool(frame.chunk_json()) == is_json
+    assert isinstance(frame.chunk_or_event(), str) == is_json
 
 
 @pytest.mark.parametrize("store", dumps.STORES)
