@@ -154,7 +154,12 @@ async def test_changes_stream_and_resume_on_another_replica(extremes, service):
         async with event_stream(b, headers={"Last-Event-ID": first["id"]}) as stream:
             _, missed = await take(stream, 2)
         assert json.loads(missed["data"])["delta"] == {"missed": 1}
-        await eventually(lambda: extremes.connections("pubsub") == 0)
+
+        def only_the_workers_alerts_are_subscribed():
+            names = [name for admin in extremes.admins for name in admin.pubsub_channels()]
+            return names and all(name.endswith(b":0}:runs@0") for name in names)
+
+        await eventually(only_the_workers_alerts_are_subscribed)
 
 
 async def test_a_gap_is_an_event_and_a_bad_cursor_is_400(extremes):

@@ -41,7 +41,7 @@ async def test_every_task_of_ours_has_a_name(server):
     async with shop.replica(service) as runs, service.subscribe(**SESSION):
         run, queued = await start(runs, "refund"), await start(runs)
         await shop.reaching("refund")
-        await eventually(lambda: server.admin.pubsub_channels("*:runs@*"))
+        await eventually(lambda: server.admin.pubsub_channels("*:turn:*:runs@*"))
         ours = [
             task.get_name()
             for task in asyncio.all_tasks()
