@@ -135,6 +135,9 @@ class _Subscriber:
                     group.create_task(part(connection), name=f"redis-sessions: {part.__name__}")
         finally:
             await connection.close()
+            # A TaskGroup raises its tasks' errors in place of a cancel that comes with them.
+            if self.idle:
+                raise asyncio.CancelledError
 
     async def _receive(self, connection: PubSubConnection) -> None:
         while True:

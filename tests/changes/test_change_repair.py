@@ -19,6 +19,8 @@ from support.helpers import (
 )
 
 from redis_sessions import FeedGapError, RedisSessionService
+from redis_sessions._redis.connection import RedisConnection
+from redis_sessions._redis.pubsub import Listener
 
 FILTERS = pytest.mark.parametrize("ids", [USER, APP], ids=["user", "app"])
 
@@ -242,3 +244,25 @@ async def test_deleting_a_session_that_has_expired_erases_its_values_too(simple)
     await eventually(lambda: not simple.keys("*:head"))
     await service.delete_session(**SESSION)
     assert simple.mentions("hush") == []
+
+
+@pytest.mark.parametrize("error", [ConnectionError, KeyError])
+async def test_leaving_just_as_the_connection_fails_does_not_hang(server, monkeypatch, error):
+    has_failed = asyncio.Event()
+
+    async def fail(_):
+        has_failed.set()
+        raise error
+
+    async def subscribe_and_leave(pubsub, turns_later):
+        has_failed.clear()
+        async with pubsub.listening(Listener(print, print), [b"channel"]):
+            await has_failed.wait()
+            for _ in range(turns_later):
+                await asyncio.sleep(0)
+
+    monkeypatch.setattr(RedisConnection, "receive", fail)
+    async with RedisSessionService(server.url) as service, asyncio.timeout(20):
+        for turns_later in range(8):
+            await subscribe_and_leave(service._backend.pubsub, turns_later)
+    await eventually(lambda: not server.admin.client_list("pubsub"))
