@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from google.adk.cli.fast_api import get_fast_api_app
 from starlette.middleware import Middleware
 
-from . import _adk
+from . import _adk, _adk_server
 from ._artifacts.service import RedisArtifactService
 from ._common.limits import check_count
 from ._common.options import seconds, wait_seconds
@@ -105,7 +105,7 @@ def create_app(
     replica = Replica(
         service=service,
         backend=backend,
-        adk=_adk.api_server_of(app),
+        adk=_adk_server.api_server_of(app),
         settings=settings,
         turn_wait=wait,
         on_busy=on_busy,
@@ -142,9 +142,11 @@ def _extend(app: FastAPI, replica: Replica) -> None:
         Middleware(SecretsMiddleware, routes=routes),
         Middleware(RequestMiddleware, replica=replica, routes=routes, max_content_bytes=largest),
     ]
-    _adk.inline_context_propagation(app)
-    _adk.expose_headers(app, ["X-Run-Id", "Link", "Retry-After"])
-    _adk.wrap_lifespan(app, inner=replica.lifespan, last=[each.close for each in ours.values()])
+    _adk_server.inline_context_propagation(app)
+    _adk_server.expose_headers(app, ["X-Run-Id", "Link", "Retry-After"])
+    _adk_server.wrap_lifespan(
+        app, inner=replica.lifespan, last=[each.close for each in ours.values()]
+    )
     lend_runners(replica)
     if replica.settings.skip_compacted:
-        _adk.before_remembering(adk.memory_service, whole_session)
+        _adk_server.before_remembering(adk.memory_service, whole_session)

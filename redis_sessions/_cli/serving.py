@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from .._adk import api_server_of
+from .._adk_server import api_server_of
 from .._redis import endpoint
 from .._registry import register
 from .._sessions.service import RedisSessionService

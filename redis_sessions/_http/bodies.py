@@ -15,7 +15,7 @@ from pydantic import ValidationError, create_model
 from pydantic.alias_generators import to_camel
 from pydantic_core import to_json
 
-from .. import _adk
+from .. import _adk_server
 from .._common.limits import MAX_PAGE
 from .._runs.model import OnBusy
 from .._runs.request import RunRequest
@@ -45,7 +45,7 @@ def request_in(body: RunAgentRequest, server: ApiServer, *, can_stream: bool) ->
         "streaming_mode": StreamingMode.SSE if can_stream and body.streaming else None,
         "custom_metadata": body.custom_metadata or None,
         "service_tier": getattr(body, "service_tier", None) or None,  # not in ADK 2.8
-        "max_llm_calls": _adk.max_llm_calls(server),
+        "max_llm_calls": _adk_server.max_llm_calls(server),
     }
     try:
         config = RunConfig(**{name: value for name, value in wanted.items() if value is not None})
@@ -88,7 +88,9 @@ def rendered(frame: SealedFrame) -> list[str]:
         if isinstance(found := frame.chunk_or_event(), str):
             frame.rendered = [found]
         else:
-            frame.rendered = [as_json(_adk.for_client(part)) for part in _split_for_stream(found)]
+            frame.rendered = [
+                as_json(_adk_server.for_client(part)) for part in _split_for_stream(found)
+            ]
     return frame.rendered
 
 

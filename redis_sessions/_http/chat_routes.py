@@ -14,7 +14,7 @@ from google.adk.errors.session_not_found_error import SessionNotFoundError
 from google.adk.events import Event
 from starlette.requests import ClientDisconnect
 
-from .. import _adk
+from .. import _adk_server
 from .._codec.values import clean_text
 from .._runs.model import Moves, RunEndedError, message_in_mid_turn
 from .._runs.store import SealedFrame
@@ -31,7 +31,7 @@ _PATHS = ("/run", "/run_sse")
 
 def add_chat_routes(app: FastAPI, replica: Replica) -> None:
     for path in _PATHS:
-        _adk.remove_route(app, "POST", path)
+        _adk_server.remove_route(app, "POST", path)
 
     async def start(
         body: RunAgentRequest, request: Request, key: str | None, *, can_stream: bool
@@ -76,7 +76,7 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
         async with follow(started, request) as events:
             try:
                 found = [each.event() async for each in events if each.kind == "event"]
-                return bodies.json_reply([*map(_adk.for_client, found)])
+                return bodies.json_reply([*map(_adk_server.for_client, found)])
             except RunEndedError as ended:
                 if not ended.is_of(Exception):  # nothing was raised
                     return answer_to(ended, ended.run.error)
@@ -113,7 +113,7 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
         return EventStream(produce)
 
     for path in _PATHS:  # each request is tried against the routes in order
-        app.router.routes.insert(0, _adk.remove_route(app, "POST", path))
+        app.router.routes.insert(0, _adk_server.remove_route(app, "POST", path))
 
 
 async def _send_events(
@@ -126,12 +126,12 @@ async def _send_events(
                 cut = last.event()
                 mark = Event(author=cut.author, invocation_id=cut.invocation_id, branch=cut.branch)
                 mark.partial = mark.interrupted = True
-                await stream.send(_adk.for_client(mark))
+                await stream.send(_adk_server.for_client(mark))
         elif splits:
             for text in bodies.rendered(frame):
                 await stream.send_json(text)
         else:
-            await stream.send(_adk.for_client(frame.event()))
+            await stream.send(_adk_server.for_client(frame.event()))
         last = frame if frame.kind == "event" else None
 
 
@@ -142,6 +142,6 @@ def _error_frame(error: BaseException) -> dict[str, Any]:
     kind = error.type_name if isinstance(error, RunEndedError) else type(error).__name__
     message = clean_text(message_in_mid_turn(error))
     details = {"error_type": kind, "error_message": message, "timestamp": time.time()}
-    if _adk.shows_tracebacks():
+    if _adk_server.shows_tracebacks():
         details["stacktrace"] = clean_text("".join(traceback.format_exception(error)))
     return {"error": f"{kind}: {message}", "error_details": details}

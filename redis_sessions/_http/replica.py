@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from google.adk.cli.api_server import ApiServer
 
-from .. import _adk
+from .. import _adk_server
 from .._backend import Backend
 from .._common import tasks
 from .._runs.model import OnBusy, Settings
@@ -80,8 +80,8 @@ class Replica:
             self.service,
             self.backend,
             self.settings,
-            functools.partial(_adk.plain_runner, self.adk),
-            lambda: _adk.app_names(self.adk) if adopts else (),
+            functools.partial(_adk_server.plain_runner, self.adk),
+            lambda: _adk_server.app_names(self.adk) if adopts else (),
         )
         worker.open()
         opened = _OnLoop(worker, Drain(on_begin=worker.begin_shutdown))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Header, HTTPException, Request, Response
 
-from .. import _adk
+from .. import _adk_server
 from .._common.errors import frames_gone, no_run
 from .._runs.model import Moves, OnBusy
 from .._runs.request import RunRequest
@@ -40,7 +40,7 @@ async def start_run(
     """Every reply to the request then names the run, an error too."""
     if key == "":
         raise HTTPException(400, "The Idempotency-Key header is empty")
-    bodies.check_message(asked, await _adk.enter_app(replica.adk, owner.app))
+    bodies.check_message(asked, await _adk_server.enter_app(replica.adk, owner.app))
     with bad_input(422):
         started = await replica.worker.start(
             owner, asked, on_busy=on_busy, idempotency_key=key, moves=moves

@@ -12,7 +12,7 @@ from google.adk.sessions import BaseSessionService, Session
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 from google.genai import types
 
-from .. import _adk
+from .. import _adk_server
 from .._runs.model import MAX_UNREAD, RunEndedError
 from .._runs.request import RunRequest
 from .._sessions.compacted.config import for_app_of
@@ -25,12 +25,12 @@ def lend_runners(replica: Replica) -> None:
     lent: dict[str, _ServedRunner] = {}
 
     async def runner_for(app_name: str) -> Runner:
-        plain = await _adk.plain_runner(replica.adk, app_name)
+        plain = await _adk_server.plain_runner(replica.adk, app_name)
         if app_name not in lent or lent[app_name].plain is not plain:  # ADK may reload an app
             lent[app_name] = _ServedRunner(replica, plain)
         return lent[app_name]
 
-    _adk.lend_runners(replica.adk, runner_for)
+    _adk_server.lend_runners(replica.adk, runner_for)
 
 
 class _ServedRunner(Runner):

@@ -9,7 +9,7 @@ from google.adk.events import Event
 from google.adk.sessions import Session
 from starlette.requests import HTTPConnection
 
-from .. import _adk
+from .. import _adk_server
 from .._codec.values import clean_text
 from .._common.errors import TurnLostError
 from .._common.limits import MAX_PAGE
@@ -26,7 +26,7 @@ Serve = Callable[[], Awaitable[Any]]
 
 
 def add_paging_routes(app: FastAPI, replica: Replica) -> None:
-    service, list_all = replica.service, _adk.remove_route(app, "GET", SESSIONS).endpoint
+    service, list_all = replica.service, _adk_server.remove_route(app, "GET", SESSIONS).endpoint
 
     @app.get(SESSIONS, response_model=list[Session], response_model_exclude_none=True)
     async def list_sessions(
@@ -44,7 +44,11 @@ def add_paging_routes(app: FastAPI, replica: Replica) -> None:
             page = await service.page_sessions(
                 app_name=app_name, user_id=user_id, limit=limit, cursor=cursor
             )
-        items = (_adk.for_client(each) for each in page.items if not _adk.is_from_eval(each))
+        items = (
+            _adk_server.for_client(each)
+            for each in page.items
+            if not _adk_server.is_from_eval(each)
+        )
         return page_reply(replica.adk, request, items, limit, page.next_cursor)
 
     @app.get(SESSION + "/events", response_model=list[Event])
@@ -65,7 +69,7 @@ def add_paging_routes(app: FastAPI, replica: Replica) -> None:
                 limit=limit,
                 cursor=cursor,
             )
-        items = map(_adk.for_client, page.items)
+        items = map(_adk_server.for_client, page.items)
         return page_reply(replica.adk, request, items, limit, page.next_cursor)
 
 
@@ -79,12 +83,12 @@ class AppendingRoutes:
             ("PATCH", SESSION): self._update,
             ("WEBSOCKET", "/run_live"): self._update,
         }
-        if _adk.can_rewind():
+        if _adk_server.can_rewind():
             self.wrappers["POST", SESSION + "/rewind"] = self._rewind
 
     def add_to(self, app: FastAPI) -> None:
         for (method, path), wrapper in self.wrappers.items():
-            _adk.wrap_route(app, method, path, wrapper)
+            _adk_server.wrap_route(app, method, path, wrapper)
 
     async def _update(self, serve: Serve, connection: HTTPConnection, **given: Any) -> Any:
         if not (app_name := given["app_name"] or self._replica.adk.default_app_name):

@@ -1,4 +1,4 @@
-"""Fails by name when a release of ADK changes something that redis_sessions/_adk.py relies on."""
+"""Fails by name when a release of ADK changes what _adk.py or _adk_server.py relies on."""
 
 import asyncio
 import functools
@@ -18,12 +18,12 @@ from google.genai import types
 from support.serving import AGENTS
 
 import redis_sessions
-from redis_sessions import _adk
+from redis_sessions import _adk, _adk_server
 from redis_sessions._http.replica import SESSION, SESSIONS
 
 IS_OLDEST = importlib.metadata.version("google-adk").startswith("2.8.")
 after_oldest = pytest.mark.skipif(IS_OLDEST, reason="ADK 2.8 does not have this yet")
-CHANGED = "google-adk has changed {}. Adapt redis_sessions/_adk.py."
+CHANGED = "google-adk has changed {}. Adapt _adk.py or _adk_server.py."
 
 
 @functools.cache
@@ -103,21 +103,21 @@ def test_what_only_later_releases_have_is_still_there(app):
     found = {name: hasattr(api_server, name) for name in filters} | {
         "get_tool_thread_pool": _adk._tool_pools(),
         "_session_for_routing": _adk.routes_by_the_message(),
-        "RewindSessionRequest": _adk.can_rewind(),
-        "ApiServer.max_llm_calls": hasattr(_adk.api_server_of(app), "max_llm_calls"),
+        "RewindSessionRequest": _adk_server.can_rewind(),
+        "ApiServer.max_llm_calls": hasattr(_adk_server.api_server_of(app), "max_llm_calls"),
         "abort_signal": _adk.abort_argument(InMemoryRunner(BaseAgent(name="a")), asyncio.Event()),
     }
     assert all(found.values()), CHANGED.format([name for name in found if not found[name]])
 
 
 async def test_its_server_has_what_we_read(app):
-    server = _adk.api_server_of(app)
+    server = _adk_server.api_server_of(app)
     assert isinstance(server, api_server.ApiServer), CHANGED.format("what its routes close over")
-    runner = await _adk.enter_app(server, "gated")
-    assert runner is server.runner_dict["gated"] and "varied" in _adk.app_names(server)
-    assert _adk.shows_tracebacks() is False
+    runner = await _adk_server.enter_app(server, "gated")
+    assert runner is server.runner_dict["gated"] and "varied" in _adk_server.app_names(server)
+    assert _adk_server.shows_tracebacks() is False
     of_eval = Session(id="___eval___session___1", app_name="gated", user_id="ada")
-    assert _adk.is_from_eval(of_eval), CHANGED.format("EVAL_SESSION_ID_PREFIX")
+    assert _adk_server.is_from_eval(of_eval), CHANGED.format("EVAL_SESSION_ID_PREFIX")
 
 
 @pytest.mark.parametrize(
@@ -138,12 +138,12 @@ async def test_its_server_has_what_we_read(app):
     ],
 )
 def test_the_routes_that_we_replace_or_wrap_take_what_we_expect(app, method, path, arguments):
-    taken = inspect.signature(_adk._route(app, method, path).endpoint).parameters.keys()
+    taken = inspect.signature(_adk_server._route(app, method, path).endpoint).parameters.keys()
     assert arguments <= taken and "connection" not in taken, CHANGED.format(f"{method} {path}")
 
 
 def test_its_cors_middleware_can_be_told_to_expose_headers(app):
-    _adk.expose_headers(app, ["X-Run-Id"])
+    _adk_server.expose_headers(app, ["X-Run-Id"])
     told = [each for each in app.user_middleware if "expose_headers" in each.kwargs]
     assert len(told) == 1, CHANGED.format("its CORS middleware")
 
@@ -170,4 +170,5 @@ def test_no_other_module_patches_adk_or_names_what_is_private_to_it():
         r"|f_locals|getclosurevars|__pydantic_private__\[|copy\.copy\((runner|plain|service)"
     )
     sources = source_of(redis_sessions).items()
-    assert [path.name for path, text in sources if private.search(text)] == ["_adk.py"]
+    found = {path.name for path, text in sources if private.search(text)}
+    assert found == {"_adk.py", "_adk_server.py"}

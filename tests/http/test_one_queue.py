@@ -20,7 +20,7 @@ from support.serving import (
 )
 
 from redis_sessions import RedisSessionService, TurnTimeoutError
-from redis_sessions._adk import can_rewind
+from redis_sessions._adk_server import can_rewind
 
 S1 = f"{SESSIONS}/s1"
 needs_rewind = pytest.mark.skipif(not can_rewind(), reason="this ADK has no rewind route")

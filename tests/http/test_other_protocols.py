@@ -11,7 +11,7 @@ from support.helpers import eventually, texts
 from support.serving import AGENTS, GATED, OPEN_GATE, began, served, transcript
 
 from redis_sessions import RedisSessionService, TurnTimeoutError
-from redis_sessions._adk import api_server_of
+from redis_sessions._adk_server import api_server_of
 from redis_sessions.server import create_app
 
 NEWER_EXECUTOR = {"A2A-Extensions": "https://google.github.io/adk-docs/a2a/a2a-extension/"}

@@ -21,7 +21,7 @@ from support.serving import (
 )
 
 from redis_sessions import RedisSessionService
-from redis_sessions._adk import can_rewind
+from redis_sessions._adk_server import can_rewind
 from redis_sessions._http import sse
 from redis_sessions._runs.model import MAX_QUEUED
 from redis_sessions.server import create_app

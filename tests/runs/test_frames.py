@@ -12,7 +12,7 @@ from support import dumps
 from support.helpers import SESSION, USER, eventually
 from support.shopkeeper import ANSWER, IDS, end_of, frames_of, start, story
 
-from redis_sessions import RedisSessionService, _adk
+from redis_sessions import RedisSessionService, _adk_server
 from redis_sessions._http.bodies import rendered
 from redis_sessions._runs import frames, scanning
 from redis_sessions._runs.store import RunStore, SealedFrame
@@ -205,7 +205,7 @@ def test_a_chunk_comes_back_equal_and_is_sent_as_adk_would(service, fields, is_j
     store = RunStore(service._backend, service._backend.session(*SESSION.values()))
     frame = SealedFrame(store, 1, "1", "event", "run", store.frame_of(chunk).body)
     assert frame.event().model_dump() == chunk.model_dump()
-    assert [*map(json.loads, rendered(frame))] == [_adk.for_client(chunk)]
+    assert [*map(json.loads, rendered(frame))] == [_adk_server.for_client(chunk)]
     assert isinstance(frame.chunk_or_event(), str) == is_json
 
 
