@@ -3,6 +3,7 @@
 from ._artifacts.service import RedisArtifactService
 from ._changes.model import StateChange
 from ._codec.cursors import Page
+from ._common.caller import Caller, current_caller
 from ._common.errors import (
     DamagedSessionError,
     FeedGapError,
@@ -20,6 +21,7 @@ from ._common.errors import (
     TurnLostError,
     TurnTimeoutError,
 )
+from ._credentials import RedisCredentialService
 from ._memory.service import RedisMemoryService
 from ._registry import register
 from ._runs.model import Frame, Run
@@ -28,6 +30,7 @@ from ._sessions.compacted.config import SkipCompacted
 from ._sessions.service import RedisSessionService
 
 __all__ = [
+    "Caller",
     "DamagedSessionError",
     "FeedGapError",
     "FormatVersionError",
@@ -38,6 +41,7 @@ __all__ = [
     "Page",
     "QueueFullError",
     "RedisArtifactService",
+    "RedisCredentialService",
     "RedisMemoryService",
     "RedisSessionService",
     "RedisSessionsError",
@@ -52,5 +56,6 @@ __all__ = [
     "StoreUnavailableError",
     "TurnLostError",
     "TurnTimeoutError",
+    "current_caller",
     "register",
 ]

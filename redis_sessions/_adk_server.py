@@ -9,7 +9,7 @@ import functools
 import importlib
 import inspect
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -109,23 +109,38 @@ def wrap_route(
     """Calls `wrapper(serve, connection, **parsed_arguments)`, where `serve()` is ADK's handler."""
     from starlette.requests import HTTPConnection
 
-    route = remove_route(app, method, path)
+    place = app.routes.index(route := _route(app, method, path))
+    theirs = inspect.signature(route.endpoint, eval_str=True)
+    is_wrapped = "connection" in theirs.parameters
 
     @functools.wraps(route.endpoint)
     async def endpoint(*, connection: HTTPConnection, **arguments: Any) -> Any:
-        serve = functools.partial(route.endpoint, **arguments)
+        passed_on = {"connection": connection} if is_wrapped else {}
+        serve = functools.partial(route.endpoint, **arguments, **passed_on)
         return await wrapper(serve, connection, **arguments)
 
-    theirs = inspect.signature(route.endpoint, eval_str=True)
     ours = inspect.Parameter(
         "connection", inspect.Parameter.KEYWORD_ONLY, annotation=HTTPConnection
     )
-    vars(endpoint)["__signature__"] = theirs.replace(parameters=[*theirs.parameters.values(), ours])
+    parameters = {**theirs.parameters, "connection": ours}.values()
+    vars(endpoint)["__signature__"] = theirs.replace(parameters=[*parameters])
     if method == "WEBSOCKET":
         app.add_api_websocket_route(path, endpoint)
     else:
-        reply = {"response_model": route.response_model, "response_model_exclude_none": True}
-        app.add_api_route(path, endpoint, methods=[method], **reply)
+        kept = {name: getattr(route, name) for name in _ROUTE_OPTIONS}
+        app.add_api_route(path, endpoint, methods=[method], **kept)
+    app.routes[place] = app.routes.pop()
+
+
+_ROUTE_OPTIONS = (
+    *("response_model", "response_model_exclude_none", "response_class", "responses"),
+    *("status_code", "dependencies"),
+)
+
+
+def wrap_requests(route: Any, wrapper: Callable[..., Awaitable[None]]) -> None:
+    """Calls `wrapper(route_as_asgi_app, scope, receive, send)` once the router has picked it."""
+    vars(route)["handle"] = functools.partial(wrapper, route.handle)
 
 
 def _route(app: "FastAPI", method: str, path: str) -> Any:
@@ -133,6 +148,21 @@ def _route(app: "FastAPI", method: str, path: str) -> Any:
         if getattr(route, "path", None) == path and method in getattr(route, "methods", [method]):
             return route
     raise LookupError(f"This release of google-adk has no route {method} {path}")
+
+
+@contextlib.contextmanager
+def knowing_of_login() -> Iterator[None]:
+    """Off loopback, ADK warns that its app has no authentication."""
+
+    def is_true(record: logging.LogRecord) -> bool:
+        return "has no authentication" not in str(record.msg)
+
+    logger = vars(importlib.import_module("google.adk.cli.fast_api"))["logger"]
+    logger.addFilter(is_true)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_true)
 
 
 def lend_runners(server: "ApiServer", runner_for: Callable[[str], Awaitable[Runner]]) -> None:

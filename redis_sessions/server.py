@@ -1,10 +1,11 @@
 """ADK's FastAPI app on a RedisSessionService, safe to run on many replicas."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from fastapi import FastAPI
 from google.adk.cli.fast_api import get_fast_api_app
@@ -14,29 +15,41 @@ from . import _adk, _adk_server
 from ._artifacts.service import RedisArtifactService
 from ._common.limits import check_count
 from ._common.options import seconds, wait_seconds
+from ._credentials import RedisCredentialService
 from ._http.chat_routes import add_chat_routes
 from ._http.errors import add_error_handlers
 from ._http.health_routes import add_health_routes
+from ._http.login.access import Access, access_to
+from ._http.login.gate import Authenticate, Gate
+from ._http.login.jwt_auth import JwtAuth
+from ._http.login.loopback import LoopbackMiddleware
+from ._http.login.rights import Rights
+from ._http.login.schema import declare_login
 from ._http.middleware import RequestMiddleware
+from ._http.own_routes import lend_to_own_routes, require_caller, runs_of
+from ._http.redaction import RedactionMiddleware
 from ._http.replica import OnDisconnect, Replica
 from ._http.run_routes import add_run_routes
 from ._http.runner import lend_runners
-from ._http.secrets import SecretsMiddleware
 from ._http.services import check_nothing_is_left_on_disk, service_uris
 from ._http.session_routes import AppendingRoutes, add_paging_routes
+from ._http.size_limits import SizeLimits
 from ._http.user_routes import add_user_routes
-from ._runs.model import MAX_RUNS, OnBusy, Settings, check_on_busy
+from ._runs.model import MAX_PER_USER, MAX_RUNS, OnBusy, Settings, check_on_busy
 from ._sessions.compacted.partial import whole_session
 from ._sessions.service import RedisSessionService
 from ._sessions.store_service import StoreService
 
-__all__ = ["create_app"]
+__all__ = ["JwtAuth", "create_app", "require_caller", "runs_of"]
 
 
 def create_app(
     *,
     agents_dir: str | os.PathLike[str],
     service: RedisSessionService,
+    auth: Authenticate | Literal[False] | None = None,
+    client_state: Iterable[str] = (),
+    client_tools: Iterable[str] = (),
     archive: str | None = None,
     share_all: bool = True,
     skip_compacted: bool = False,
@@ -48,14 +61,19 @@ def create_app(
     run_timeout: float | timedelta = 3600,
     repeatable_tools: Iterable[str] = (),
     max_runs: int = MAX_RUNS,
+    max_per_user: int = MAX_PER_USER,
     tool_threads: int | None = None,
     **adk_options: Any,
 ) -> FastAPI:
-    """Use it in place of ADK's `get_fast_api_app`. Like that app, it has no login.
+    """Use it in place of ADK's `get_fast_api_app`.
 
     Args:
         agents_dir: A folder of agents, or one agent's folder.
         service: Where the sessions are kept.
+        auth: A `JwtAuth`, or an async function that gives a connection's `Caller` or None. False
+            if something in front checks callers. By default it serves only this machine.
+        client_state: Names or globs of the state keys that an end user may write.
+        client_tools: Names or globs of the tools whose calls an end user may confirm or answer.
         archive: The URL of the SQL archive, which `service` then uses in place of its own.
         share_all: Keep artifacts and memory there too, unless `artifact_service_uri` or
             `memory_service_uri` names another place. Those take our URLs as well as ADK's.
@@ -68,6 +86,7 @@ def create_app(
         run_timeout: Seconds that a run may take, over all its attempts.
         repeatable_tools: Names or globs of tools that may run again after an interruption.
         max_runs: With so many under way or waiting, this replica refuses a new run with a 429.
+        max_per_user: The runs, and the streams, that one end user may have on this replica.
         tool_threads: Run synchronous tools in a pool of so many threads, not on the event loop.
         **adk_options: For `get_fast_api_app`. `web` is False by default.
     """
@@ -75,6 +94,9 @@ def create_app(
         raise TypeError(f"service must be a RedisSessionService, not {type(service).__name__}")
     if "session_service_uri" in adk_options:
         raise TypeError("create_app takes service= in place of session_service_uri")
+    if not (auth is None or auth is False or callable(auth)):
+        raise TypeError("auth must be a JwtAuth, an async function, False or None")
+    rights = Rights(service, client_state, client_tools)
     wait, folder = wait_seconds("turn_wait", turn_wait), Path(agents_dir).resolve()
     check_on_busy(on_busy)
     if on_disconnect not in get_args(OnDisconnect):
@@ -91,6 +113,7 @@ def create_app(
     )._replace(
         skip_compacted=skip_compacted,
         max_runs=check_count("max_runs", max_runs),
+        max_runs_per_user=min(check_count("max_per_user", max_per_user), max(1, max_runs // 2)),
         tool_threads=None if tool_threads is None else check_count("tool_threads", tool_threads),
     )
 
@@ -101,23 +124,34 @@ def create_app(
         check_nothing_is_left_on_disk(folder, backend, adk_options)
     adk_options |= service_uris(service, backend.options, adk_options, share_all=share_all)
     adk_options.setdefault("web", False)
-    app = get_fast_api_app(agents_dir=str(folder), **adk_options)
+    with _adk_server.knowing_of_login() if auth else contextlib.nullcontext():
+        app = get_fast_api_app(agents_dir=str(folder), **adk_options)
     replica = Replica(
         service=service,
         backend=backend,
         adk=_adk_server.api_server_of(app),
         settings=settings,
+        rights=rights,
         turn_wait=wait,
         on_busy=on_busy,
         on_disconnect=on_disconnect,
     )
-    _extend(app, replica)
+    # With an audience alone, any Google account would pass the triggers' own check.
+    has_login = any(
+        map(adk_options.get, ["trigger_oidc_service_accounts", "trigger_auth_verifier"])
+    )
+    gate = Gate(replica, auth, max_per_user, triggers_have_login=has_login) if auth else None
+    _extend(app, replica, gate)
+    if auth is None:
+        open_routes = [route for route in app.routes if access_to(route) is Access.OPEN]
+        app.user_middleware.append(Middleware(LoopbackMiddleware, open_routes=open_routes))
     return app
 
 
-def _extend(app: FastAPI, replica: Replica) -> None:
+def _extend(app: FastAPI, replica: Replica, gate: Gate | None) -> None:
     """Hands each part what it uses of the services that ADK has built."""
     adk, service = replica.adk, replica.service
+    adk.credential_service = RedisCredentialService(service)
     built: dict[str, object] = {"artifacts": adk.artifact_service, "memory": adk.memory_service}
     ours = {what: each for what, each in built.items() if isinstance(each, StoreService)}
     stores = dict.fromkeys([service, *(each._sessions for each in ours.values())])
@@ -136,11 +170,12 @@ def _extend(app: FastAPI, replica: Replica) -> None:
     add_user_routes(app, replica, list(stores))
     add_health_routes(app, replica)
     add_error_handlers(app)
-    routes = list(app.routes)
+    _guard_routes(app, gate, SizeLimits(replica.backend.options.max_event_bytes, largest))
+    lend_to_own_routes(app, replica, gate)
     # Innermost, so that a request has passed ADK's own checks first.
     app.user_middleware += [
-        Middleware(SecretsMiddleware, routes=routes),
-        Middleware(RequestMiddleware, replica=replica, routes=routes, max_content_bytes=largest),
+        Middleware(RedactionMiddleware),
+        Middleware(RequestMiddleware, replica=replica),
     ]
     _adk_server.inline_context_propagation(app)
     _adk_server.expose_headers(app, ["X-Run-Id", "Link", "Retry-After"])
@@ -150,3 +185,14 @@ def _extend(app: FastAPI, replica: Replica) -> None:
     lend_runners(replica)
     if replica.settings.skip_compacted:
         _adk_server.before_remembering(adk.memory_service, whole_session)
+
+
+def _guard_routes(app: FastAPI, gate: Gate | None, limits: SizeLimits) -> None:
+    """Those that there are now. A request meets the last of these guards first."""
+    if gate:
+        gate.check_bodies(app)
+        declare_login(app, gate.header)
+    for route in app.routes:
+        _adk_server.wrap_requests(route, limits.serve)
+    if gate:
+        gate.guard(app)

@@ -15,6 +15,7 @@ from .._redis import endpoint
 from .._registry import register
 from .._sessions.service import RedisSessionService
 from .adk_flags import adk_flags, apply_flags, check_plugins
+from .login_options import login_options, take_auth
 from .run_options import run_options
 from .shell import archive_option, url_option
 from .storage_report import announce_storage
@@ -64,6 +65,7 @@ def load_services(agents_dir: Path) -> None:
     metavar="SECONDS",
     help="How long a request waits for its session's turn.",
 )
+@login_options
 @run_options
 @url_option
 @archive_option
@@ -76,13 +78,14 @@ def load_services(agents_dir: Path) -> None:
 def serve(
     agents_dir: Path, web: bool, host: str, port: int, url: str, log_level: str | None, **flags: Any
 ) -> None:
-    """Serve agents with ADK's HTTP API, one turn at a time for each session. It has no login."""
+    """Serve agents with ADK's HTTP API, one turn at a time for each session."""
     import uvicorn
     from google.adk.cli.service_registry import get_service_registry
 
     from .._http.services import FilesOnDiskError
     from ..server import create_app
 
+    flags["auth"] = take_auth(flags, host)
     endpoint.from_url(url)  # ADK's registry would take a mistyped scheme for no service
     logging.basicConfig(
         format="%(levelname)s: %(name)s: %(message)s", level=(log_level or "warning").upper()

@@ -11,15 +11,17 @@ from google.adk.agents.run_config import StreamingMode  # type: ignore[attr-defi
 from google.adk.cli.api_server import ApiServer, RunAgentRequest
 from google.adk.events import Event
 from google.adk.runners import Runner
-from pydantic import ValidationError, create_model
+from pydantic import ConfigDict, ValidationError, create_model
 from pydantic.alias_generators import to_camel
 from pydantic_core import to_json
 
 from .. import _adk_server
+from .._common.caller import current_caller, is_for_end_user
 from .._common.limits import MAX_PAGE
-from .._runs.model import OnBusy
+from .._runs.model import OnBusy, Run
 from .._runs.request import RunRequest
 from .._runs.store import SealedFrame
+from . import error_text
 
 NO_MESSAGE = "A run needs a newMessage with parts, or an invocationId"
 DEFAULT_LIMIT = 50
@@ -38,6 +40,12 @@ StartRunRequest: Any = create_model(
     on_busy=(OnBusy | None, None),
     **_FIELDS,
 )
+_RUN_FIELDS: dict[str, Any] = {field.name: (field.type, ...) for field in dataclasses.fields(Run)}
+RunReply: Any = create_model(
+    "Run", __config__=ConfigDict(alias_generator=to_camel), __doc__=Run.__doc__, **_RUN_FIELDS
+)
+_LINK = {"description": 'The next page, as rel="next", if any', "schema": {"type": "string"}}
+PAGE_RESPONSES: dict[int | str, dict[str, Any]] = {200: {"headers": {"Link": _LINK}}}
 
 
 def request_in(body: RunAgentRequest, server: ApiServer, *, can_stream: bool) -> RunRequest:
@@ -56,6 +64,7 @@ def request_in(body: RunAgentRequest, server: ApiServer, *, can_stream: bool) ->
         state_delta=body.state_delta,
         run_config=config,
         invocation_id=body.invocation_id,
+        caller=current_caller(),
     )
 
 
@@ -72,6 +81,11 @@ def check_message(request: RunRequest, runner: Runner) -> None:
 
 def in_camel_case(record: Any) -> dict[str, Any]:
     return {to_camel(name): value for name, value in dataclasses.asdict(record).items()}
+
+
+def run_reply(run: Run) -> dict[str, Any]:
+    is_withheld = run.error and is_for_end_user()
+    return in_camel_case(run) | ({"error": error_text.of_run(run)} if is_withheld else {})
 
 
 def _split_for_stream(event: Event) -> list[Event]:

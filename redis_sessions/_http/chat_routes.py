@@ -16,11 +16,13 @@ from starlette.requests import ClientDisconnect
 
 from .. import _adk_server
 from .._codec.values import clean_text
+from .._common.caller import is_for_end_user
 from .._runs.model import Moves, RunEndedError, message_in_mid_turn
 from .._runs.store import SealedFrame
 from .._runs.worker import Started
-from . import bodies, following
-from .errors import REFUSALS, answer_to, status_of
+from . import bodies, following, sse
+from .errors import REFUSALS, answer_to, status_of, told
+from .login import expiry
 from .replica import Replica
 from .run_routes import OptionalHeader, start_run
 from .shutdown import ShuttingDownError
@@ -61,8 +63,9 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
             ):
                 yield events
         except (ClientDisconnect, asyncio.CancelledError) as error:
-            # Some ASGI servers cancel a request whose client has left. So does our own shutdown.
-            has_left = isinstance(error, ClientDisconnect) or not replica.drain.has_begun
+            # Some ASGI servers cancel a request whose client has left. So do we, at times.
+            is_our_doing = replica.drain.has_begun or expiry.has_passed(request.scope)
+            has_left = isinstance(error, ClientDisconnect) or not is_our_doing
             if has_left and started.is_new and replica.on_disconnect == "abort":
                 await following.cancel(replica, started)
             raise
@@ -80,7 +83,7 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
             except RunEndedError as ended:
                 if not ended.is_of(Exception):  # nothing was raised
                     return answer_to(ended, ended.run.error)
-                if status_of(ended) != 500:
+                if status_of(ended) != 500 or is_for_end_user():
                     return answer_to(ended)
                 if ended.is_of(ValueError) and not (req.new_message or req.invocation_id):
                     raise HTTPException(422, bodies.NO_MESSAGE) from ended  # the agent needed one
@@ -90,7 +93,7 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
             except REFUSALS as error:
                 return answer_to(error, message_in_mid_turn(error))
 
-    @app.post("/run_sse")
+    @app.post("/run_sse", **sse.IN_SCHEMA)
     async def run_agent_sse(
         req: RunAgentRequest, request: Request, idempotency_key: OptionalHeader = None
     ) -> Response:
@@ -137,6 +140,8 @@ async def _send_events(
 
 def _error_frame(error: BaseException) -> dict[str, Any]:
     """As ADK's own route reports a failure."""
+    if is_for_end_user():
+        return {"error": told(error, message_in_mid_turn(error))}
     if isinstance(error, RunEndedError):
         error = error.__cause__ or error  # whose text is whole, where the stored one may be cut
     kind = error.type_name if isinstance(error, RunEndedError) else type(error).__name__

@@ -14,8 +14,11 @@ from starlette.exceptions import HTTPException
 
 from .._codec.values import clean_text
 from .._common import errors
+from .._common.caller import is_end_user, is_for_end_user
 from .._common.limits import BadTextError
 from .._runs.model import RunEndedError
+from . import error_text
+from .scope_keys import CALLER
 from .shutdown import ShuttingDownError
 
 _STATUSES: dict[type[Exception], int] = {
@@ -52,7 +55,17 @@ def answer_to(error: BaseException, detail: str | None = None) -> Response:
     was_cut_short = isinstance(error, RunEndedError) and error.run.status in _CUT_SHORT
     seconds = None if was_cut_short else _RETRY_AFTER.get(status)
     headers = {"Retry-After": seconds} if seconds else None
-    return JSONResponse({"detail": clean_text(detail or str(error))}, status, headers)
+    return JSONResponse({"detail": told(error, detail or str(error))}, status, headers)
+
+
+def told(error: BaseException, text: str) -> str:
+    """The text, unless the caller is an end user and the error is not about their request."""
+    if is_for_end_user():
+        if isinstance(error, RunEndedError):
+            return error_text.of_run(error.run)
+        if status_of(error) >= 500:
+            return f"{error_text.SOMETHING_WENT_WRONG} on the server. Try again shortly"
+    return clean_text(text)
 
 
 def add_error_handlers(app: FastAPI) -> None:
@@ -77,7 +90,18 @@ async def _unwrap(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     if error.status_code in (400, 500) and isinstance(error.__cause__, REFUSALS):
         return answer_to(error.__cause__)
+    if is_end_user(request.scope.get(CALLER)) and _may_quote_an_exception(error):
+        is_missing = error.status_code == 404
+        detail = "There is no such app" if is_missing else error_text.SOMETHING_WENT_WRONG
+        error = HTTPException(error.status_code, detail, error.headers)
     return await http_exception_handler(request, error)
+
+
+def _may_quote_an_exception(error: HTTPException) -> bool:
+    """ADK's 404 for an app has whatever ValueError came of loading it, with paths on this disk."""
+    cause = error.__cause__
+    is_from_loader = cause and not type(cause).__module__.startswith("google.adk.errors")
+    return error.status_code >= 500 or (error.status_code == 404 and bool(is_from_loader))
 
 
 async def _refuse_artifact_request(request: Request, error: Exception) -> Response:

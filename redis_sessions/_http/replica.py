@@ -17,6 +17,7 @@ from .._runs.model import OnBusy, Settings
 from .._runs.worker import Worker
 from .._sessions.service import RedisSessionService
 from .._store.keys import Owner
+from .login.rights import Rights
 from .shutdown import Drain
 
 OnDisconnect = Literal["abort", "continue"]
@@ -42,6 +43,7 @@ class Replica:
     backend: Backend
     adk: ApiServer
     settings: Settings
+    rights: Rights
     turn_wait: float
     on_busy: OnBusy
     on_disconnect: OnDisconnect

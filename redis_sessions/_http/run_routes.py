@@ -13,11 +13,11 @@ from .._runs.request import RunRequest
 from .._runs.store import SealedFrame
 from .._runs.worker import Started
 from .._store.keys import Owner
-from . import bodies
-from .bodies import DEFAULT_LIMIT, Limit, StartRunRequest, in_camel_case
+from . import bodies, sse
+from .bodies import DEFAULT_LIMIT, PAGE_RESPONSES, Limit, RunReply, StartRunRequest, run_reply
 from .errors import bad_input
-from .middleware import RUN_ID
 from .replica import SESSION, Replica
+from .scope_keys import RUN_ID
 from .sse import ResumableStream, Stream
 
 OptionalHeader = Annotated[str | None, Header()]
@@ -55,7 +55,7 @@ def add_run_routes(app: FastAPI, replica: Replica) -> None:
 
     in_path = Depends(session)
 
-    @app.post(SESSION + "/runs", status_code=202)
+    @app.post(SESSION + "/runs", status_code=202, response_model=RunReply)
     async def create_run(
         body: StartRunRequest,
         request: Request,
@@ -70,9 +70,9 @@ def add_run_routes(app: FastAPI, replica: Replica) -> None:
         started = await start_run(
             replica, request, owner, asked, on_busy=on_busy, key=idempotency_key
         )
-        return in_camel_case(started.run)
+        return run_reply(started.run)
 
-    @app.get(SESSION + "/runs")
+    @app.get(SESSION + "/runs", response_model=list[RunReply], responses=PAGE_RESPONSES)
     async def page_runs(
         request: Request,
         owner: Annotated[Owner, in_path],
@@ -82,28 +82,28 @@ def add_run_routes(app: FastAPI, replica: Replica) -> None:
         """A page of the session's runs, newest first."""
         with bad_input(400):
             page = await replica.worker.page(owner, limit, cursor)
-        items = map(in_camel_case, page.items)
+        items = map(run_reply, page.items)
         return bodies.page_reply(replica.adk, request, items, limit, page.next_cursor)
 
-    @app.get(SESSION + "/runs/{run_id}")
+    @app.get(SESSION + "/runs/{run_id}", response_model=RunReply)
     async def get_run(run_id: str, owner: Annotated[Owner, in_path]) -> dict[str, Any]:
         if run := await replica.worker.get(owner, run_id):
-            return in_camel_case(run)
+            return run_reply(run)
         raise no_run(run_id, owner)
 
-    @app.post(SESSION + "/runs/{run_id}/cancel")
+    @app.post(SESSION + "/runs/{run_id}/cancel", response_model=RunReply)
     async def cancel_run(run_id: str, owner: Annotated[Owner, in_path]) -> dict[str, Any]:
         """Stops a run on whichever replica has it. It can be repeated."""
-        return in_camel_case(await replica.worker.cancel(owner, run_id))
+        return run_reply(await replica.worker.cancel(owner, run_id))
 
-    @app.get(SESSION + "/runs/{run_id}/events")
+    @app.get(SESSION + "/runs/{run_id}/events", **sse.IN_SCHEMA)
     async def follow_run(
         run_id: str, owner: Annotated[Owner, in_path], last_event_id: OptionalHeader = None
     ) -> Response:
         """Server-Sent Events for one run, from its first frame or from behind `Last-Event-ID`."""
         return ResumableStream(_Follower(replica, owner, run_id, last_event_id).serve)
 
-    @app.get(SESSION + "/live")
+    @app.get(SESSION + "/live", **sse.IN_SCHEMA)
     async def follow_session(
         owner: Annotated[Owner, in_path], last_event_id: OptionalHeader = None
     ) -> Response:
@@ -157,7 +157,7 @@ class _Follower:
         if self._half_sent not in (None, cursor):
             raise frames_gone()
         if frame.kind != "event":
-            data = {} if frame.kind == "restart" else in_camel_case(frame.run())
+            data = {} if frame.kind == "restart" else run_reply(frame.run())
             await stream.send(data, event=frame.kind, id=cursor)
         else:
             *first_half, rest = bodies.rendered(frame)

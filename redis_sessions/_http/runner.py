@@ -1,9 +1,11 @@
 """The Runner that ADK's A2A, trigger and reasoning-engine routes get. Its turns are runs."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
+from fastapi import HTTPException
 from google.adk.agents import RunConfig
 from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.events import Event
@@ -13,10 +15,13 @@ from google.adk.sessions.base_session_service import GetSessionConfig, ListSessi
 from google.genai import types
 
 from .. import _adk_server
+from .._common.caller import current_caller, is_end_user
 from .._runs.model import MAX_UNREAD, RunEndedError
 from .._runs.request import RunRequest
 from .._sessions.compacted.config import for_app_of
-from . import following
+from .._store.keys import Owner
+from . import error_text, following
+from .errors import REFUSALS, status_of, told
 from .replica import Replica
 from .shutdown import ShuttingDownError
 
@@ -59,14 +64,38 @@ class _ServedRunner(Runner):
         run_config: RunConfig | None = None,
     ) -> AsyncGenerator[Event]:
         """It takes no `abort_signal`, so ADK stops it by cancelling its task."""
-        replica = self._replica
         request = RunRequest(
             new_message=new_message,
             state_delta=state_delta,
             run_config=run_config,
             invocation_id=invocation_id,
+            caller=current_caller(),
         )
-        owner = replica.backend.session(self.app_name, user_id, session_id)
+        owner = self._replica.backend.session(self.app_name, user_id, session_id)
+        turn = self._turn_of_end_user if is_end_user(request.caller) else self._turn
+        async with contextlib.aclosing(turn(owner, request)) as events:
+            async for event in events:
+                yield event
+
+    async def _turn_of_end_user(self, owner: Owner, request: RunRequest) -> AsyncGenerator[Event]:
+        """By A2A, whose task fails with the text of an error event, and keeps that text."""
+        assert request.caller
+        asked = request.for_runner() | {"run_config": None}  # ADK's executor builds that
+        fields = dict(zip(("app_name", "user_id", "session_id"), owner.ids, strict=True))
+        try:
+            await self._replica.rights.check(request.caller, fields | _given(asked))
+            async with contextlib.aclosing(self._turn(owner, request)) as events:
+                async for event in events:
+                    yield event
+            return
+        except HTTPException as refusal:
+            code, text = str(refusal.status_code), refusal.detail
+        except REFUSALS as error:
+            code, text = str(status_of(error)), told(error, str(error))
+        yield Event(author=self.agent.name, error_code=code, error_message=text)
+
+    async def _turn(self, owner: Owner, request: RunRequest) -> AsyncGenerator[Event]:
+        replica, is_for_end_user = self._replica, is_end_user(request.caller)
         # These callers cannot resume. If the replica stops they are told that it failed, and may
         # send it again; and the agent waits for them, so that they miss no frame.
         pace = asyncio.Semaphore(MAX_UNREAD)
@@ -76,8 +105,11 @@ class _ServedRunner(Runner):
                 async for frame in events:
                     if frame.kind == "event":
                         pace.release()
-                        yield frame.event()
+                        event = frame.event()
+                        yield _plain(event, started.run.id) if is_for_end_user else event
         except RunEndedError as ended:
+            if is_for_end_user:
+                raise
             raise ended.__cause__ or ended  # noqa: B904 - a trigger retries some types of error
         except ShuttingDownError:
             raise
@@ -92,6 +124,16 @@ class _ServedRunner(Runner):
 
     async def rewind_async(self, **arguments: Any) -> None:
         await self.plain.rewind_async(**arguments)
+
+
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value}
+
+
+def _plain(event: Event, run_id: str) -> Event:
+    fields = event.model_dump(by_alias=True, exclude_none=True)
+    plain = error_text.left_out_of_events(fields, run_id)
+    return event if plain == fields else Event.model_validate(plain)
 
 
 class _SessionsBeforeTurn(BaseSessionService):

@@ -17,7 +17,7 @@ from .._runs.client import CANCEL_SECONDS
 from .._sessions.drafts import draft
 from .._store.executor import failing_as
 from .._store.keys import Owner
-from .bodies import DEFAULT_LIMIT, Limit, page_reply
+from .bodies import DEFAULT_LIMIT, PAGE_RESPONSES, Limit, page_reply
 from .errors import bad_input
 from .replica import SESSION, SESSIONS, Replica
 from .sse import while_connected
@@ -28,7 +28,12 @@ Serve = Callable[[], Awaitable[Any]]
 def add_paging_routes(app: FastAPI, replica: Replica) -> None:
     service, list_all = replica.service, _adk_server.remove_route(app, "GET", SESSIONS).endpoint
 
-    @app.get(SESSIONS, response_model=list[Session], response_model_exclude_none=True)
+    @app.get(
+        SESSIONS,
+        response_model=list[Session],
+        response_model_exclude_none=True,
+        responses=PAGE_RESPONSES,
+    )
     async def list_sessions(
         app_name: str,
         user_id: str,
@@ -51,7 +56,7 @@ def add_paging_routes(app: FastAPI, replica: Replica) -> None:
         )
         return page_reply(replica.adk, request, items, limit, page.next_cursor)
 
-    @app.get(SESSION + "/events", response_model=list[Event])
+    @app.get(SESSION + "/events", response_model=list[Event], responses=PAGE_RESPONSES)
     async def page_events(
         app_name: str,
         user_id: str,

@@ -15,17 +15,23 @@ from starlette.types import Message, Receive, Scope, Send
 from .._common import tasks
 from .._common.errors import RedisSessionsError, WriteError
 from .bodies import as_json
-from .errors import REFUSALS, status_of
+from .errors import REFUSALS, status_of, told
 
 _KEEP_ALIVE_SECONDS = 15.0
 _RECONNECT_MS = 2000
 _REPORTED: tuple[type[Exception], ...] = *REFUSALS, RedisSessionsError
-_MEDIA_TYPE = "text/event-stream"
+MEDIA_TYPE = "text/event-stream"
 _HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),
 )
+_CONTENT = {MEDIA_TYPE: {"schema": {"type": "string"}}}
+IN_SCHEMA: dict[str, Any] = {
+    "response_class": Response,
+    "responses": {200: {"description": "Server-Sent Events", "content": _CONTENT}},
+}
+"""The keywords that declare a route to be a stream."""
 
 
 def block(data: Any, **fields: Any) -> bytes:
@@ -111,11 +117,11 @@ class ResumableStream(EventStream):
             status = status_of(error)
             if not stream.is_open:
                 # An EventSource reconnects after a stream that ends, but never after a status.
-                if status != 503 or Headers(scope=scope).get("accept") != _MEDIA_TYPE:
+                if status != 503 or Headers(scope=scope).get("accept") != MEDIA_TYPE:
                     raise
                 await stream.open()
             problem = error.problem if isinstance(error, WriteError) else str(error)
-            data = {"error": problem, "status": status}
+            data = {"error": told(error, problem), "status": status}
             await stream.write(block(data, event="error", id=stream.last_id, retry=_RECONNECT_MS))
 
 
@@ -155,9 +161,9 @@ def for_web_ui(scope: Scope, send: Send) -> Send:
             if headers.get("content-type") == "application/json":
                 detail = json.loads(detail).get("detail", detail)
             body = block({"error": detail if isinstance(detail, str) else json.dumps(detail)})
-            headers.update({"content-type": _MEDIA_TYPE, "content-length": str(len(body))})
+            headers.update({"content-type": MEDIA_TYPE, "content-length": str(len(body))})
             await send(refusal)
             await send({"type": "http.response.body", "body": body})
 
-    is_web_ui = asked.get("accept") == _MEDIA_TYPE and "/dev-ui/" in page
+    is_web_ui = asked.get("accept") == MEDIA_TYPE and "/dev-ui/" in page
     return send_refusal_as_stream if is_web_ui else send

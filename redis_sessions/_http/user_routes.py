@@ -9,6 +9,7 @@ from fastapi import FastAPI, Response
 from .._changes.subscription import Subscription
 from .._common.errors import FeedGapError
 from .._sessions.service import RedisSessionService
+from . import sse
 from .bodies import in_camel_case
 from .errors import bad_input
 from .replica import USER, Replica
@@ -29,7 +30,7 @@ def add_user_routes(app: FastAPI, replica: Replica, stores: Sequence[RedisSessio
         for store in stores:
             await store.delete_user(app_name=app_name, user_id=user_id)
 
-    @app.get(USER + "/changes")
+    @app.get(USER + "/changes", **sse.IN_SCHEMA)
     async def changes(
         app_name: str,
         user_id: str,

@@ -12,6 +12,7 @@ from google.adk.runners import Runner
 
 from .. import _adk
 from .._common import tasks, telemetry
+from .._common.caller import act_for
 from .._common.errors import RedisSessionsError, TurnLostError
 from .._sessions.service import RedisSessionService
 from .._store import origins
@@ -64,6 +65,8 @@ class Attempt:
 
     async def run_to_end(self) -> None:
         run, ticket, frames = self._claim.run, self._ticket, self._frames
+        with contextlib.suppress(Exception):  # a request that cannot be read fails the run, below
+            act_for(self._history.request().caller)
         if run.started_at and self._claim.is_new:
             telemetry.run_queue_time.record(run.started_at - run.created_at)
         try:
@@ -190,7 +193,7 @@ class Attempt:
     async def _run_agent(self, runner: Runner, request: RunRequest) -> None:
         request = replace(request, run_config=self._settings.applied(runner, request.run_config))
         ids: dict[str, Any] = {"user_id": self._owner.user, "session_id": self._owner.session}
-        arguments = ids | vars(request) | _adk.abort_argument(runner, self._abort)
+        arguments = ids | request.for_runner() | _adk.abort_argument(runner, self._abort)
         observer = self._observer
         with observer.observing(request.run_config):
             async with contextlib.aclosing(runner.run_async(**arguments)) as events:

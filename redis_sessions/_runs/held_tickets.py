@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 
 from .._backend import Backend
@@ -19,6 +19,7 @@ class HeldTickets:
     def __init__(self, backend: Backend, on_alert: Callable[[str, Collection[int]], None]) -> None:
         """`on_alert` gets an app, and those of its partitions that may have a new orphan."""
         self.count = 0
+        self.count_by_user = Counter[str | None]()
         self._backend, self._on_alert = backend, on_alert
         self._by_session: dict[Ids, list[RunTicket]] = {}
         self._listening: dict[str, asyncio.Task[None]] = {}
@@ -30,11 +31,15 @@ class HeldTickets:
         self.listen(ticket.owner.app)
         self._by_session[ticket.owner.ids] = [*self.on(ticket.owner), ticket]
         self.count += 1
+        self.count_by_user[ticket.owner.user] += 1
         ticket.start_renewing()
 
     def remove(self, ticket: RunTicket) -> None:
         ticket.stop_renewing()
         self.count -= 1
+        self.count_by_user[ticket.owner.user] -= 1
+        if not self.count_by_user[ticket.owner.user]:
+            del self.count_by_user[ticket.owner.user]
         if others := [each for each in self._by_session.pop(ticket.owner.ids) if each != ticket]:
             self._by_session[ticket.owner.ids] = others
 

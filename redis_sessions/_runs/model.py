@@ -24,6 +24,8 @@ MAX_ATTEMPTS = 3
 MAX_QUEUED = 32
 MAX_RUNS = 1000
 """On one server, by default."""
+MAX_PER_USER = 20
+"""The runs, and the streams, that one end user may have on a server, by default."""
 MAX_UNREAD = 12
 """For a run that waits for its follower. Fewer than runs/lib/frames.lua always keeps."""
 
@@ -114,6 +116,7 @@ class Settings(NamedTuple):
     run_ttl: float = 86400
     skip_compacted: bool = False
     max_runs: float = math.inf
+    max_runs_per_user: float = math.inf
     tool_threads: int | None = None
 
     @classmethod

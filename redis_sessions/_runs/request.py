@@ -10,7 +10,8 @@ from google.adk.events import Event
 from google.genai import types
 
 from .._codec.events import to_document, validate
-from .._codec.values import canonical, pack, unpack
+from .._codec.values import canonical, pack, plain, unpack
+from .._common.caller import Caller, fields_of
 from .._common.limits import check_name, check_size
 from .._sessions.compacted.config import SkipCompacted
 from .._state.adk_writes import count_results
@@ -22,20 +23,26 @@ _ADDED_BY_ADK_BYTES = 96
 
 @dataclass(frozen=True, kw_only=True)
 class RunRequest:
-    """The arguments for `Runner.run_async`."""
+    """The arguments for `Runner.run_async`, and who asked."""
 
     new_message: types.Content | None
     state_delta: dict[str, Any] | None = None
     run_config: RunConfig | None = None
     invocation_id: str | None = None
+    caller: Caller | None = None
 
-    def encode(self, max_bytes: int) -> "EncodedRequest":
+    def for_runner(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "caller"}
+
+    def encode(self, max_bytes: int, *, is_encrypted: bool = False) -> "EncodedRequest":
         """Raises for a request that the store would refuse, before any run exists."""
         if self.new_message is not None and not isinstance(self.new_message, types.Content):
             kind = type(self.new_message).__name__
             raise TypeError(f"new_message must be a google.genai.types.Content, not {kind}")
         if not isinstance(self.run_config, RunConfig | None):
             raise TypeError(f"run_config must be a RunConfig, not {type(self.run_config).__name__}")
+        if not isinstance(self.caller, Caller | None):
+            raise TypeError(f"caller must be a Caller, not {type(self.caller).__name__}")
         if self.invocation_id is not None:
             check_name("invocation_id", self.invocation_id)
         delta, config = storable(self.state_delta or {}, max_bytes), _stored_form(self.run_config)
@@ -49,6 +56,8 @@ class RunRequest:
             config is not None or self.run_config is None
         )
         digest, is_answer = hashlib.blake2b(identity).hexdigest()[:32], count_results(message) > 0
+        if self.caller:  # no part of the digest, as a retry may come with a newer token
+            fields.append(plain(fields_of(self.caller, with_token=is_encrypted)))
         return EncodedRequest(pack(fields), digest, is_whole, is_answer)
 
     def detached(self) -> "RunRequest":
@@ -59,17 +68,20 @@ class RunRequest:
             new_message=copy.deepcopy(self.new_message),
             state_delta=delta,
             run_config=copy.copy(self.run_config),
+            caller=self.caller and Caller(**plain(fields_of(self.caller, with_token=True))),
         )
 
     @classmethod
     def decode(cls, packed: bytes) -> "RunRequest":
-        document, config, invocation_id, *overlap = unpack(packed)
+        document, config, invocation_id, *rest = unpack(packed)
+        caller = Caller(**rest.pop()) if rest and isinstance(rest[-1], dict) else None
         message = validate(document)
         return cls(
             new_message=message.content,
             state_delta=message.actions.state_delta or None,
-            run_config=None if config is None else _restored(config, *overlap),
+            run_config=None if config is None else _restored(config, *rest),
             invocation_id=invocation_id,
+            caller=caller,
         )
 
 

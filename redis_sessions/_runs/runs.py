@@ -10,6 +10,7 @@ from google.adk.runners import Runner
 from google.genai import types
 
 from .._codec.cursors import Page
+from .._common.caller import Caller, current_caller
 from .._common.limits import check_name
 from .._sessions.service import RedisSessionService
 from .._store.keys import Owner
@@ -65,7 +66,7 @@ class Runs:
         self._app = runner.app_name
         self._is_open = False
         self._backend = service._backend
-        self._worker = Worker(
+        self._own_worker = Worker(
             service,
             self._backend,
             settings,
@@ -94,8 +95,12 @@ class Runs:
         idempotency_key: str | None = None,
         state_delta: dict[str, Any] | None = None,
         run_config: RunConfig | None = None,
+        caller: Caller | None = None,
     ) -> Run:
-        """Returns once the run is recorded. It then goes on, whatever happens to the caller.
+        """Returns once the run is recorded. It then goes on, whatever happens to this task.
+
+        `caller` is what `current_caller()` gives in the run, on whichever replica. By default it
+        is what that gives here.
 
         Raises:
             SessionBusyError: With "reject", a run or another turn is under way.
@@ -107,7 +112,10 @@ class Runs:
         if new_message is None:
             raise TypeError("new_message must be a google.genai.types.Content, not None")
         request = RunRequest(
-            new_message=new_message, state_delta=state_delta, run_config=run_config
+            new_message=new_message,
+            state_delta=state_delta,
+            run_config=run_config,
+            caller=current_caller() if caller is None else caller,
         )
         started = await self._worker.start(
             self._session(user_id, session_id),
@@ -148,6 +156,10 @@ class Runs:
     ) -> Page[Run]:
         """A session's runs, newest first."""
         return await self._worker.page(self._session(user_id, session_id), limit, cursor)
+
+    @property
+    def _worker(self) -> Worker:
+        return self._own_worker
 
     def _session(self, user_id: str, session_id: str) -> Owner:
         return self._backend.session(self._app, user_id, session_id)

@@ -85,11 +85,11 @@ class RunTicket(Ticket):
         on_busy: OnBusy,
         key: str | None,
         moves: Moves,
-        has_room: bool = True,
+        no_room: QueueFullError | None = None,
     ) -> Run:
         """Gives an earlier run, with another id, if that has the same idempotency key.
 
-        Unless the replica `has_room`, it gives only such a run.
+        If the replica has `no_room`, it gives only such a run, or raises that.
         """
         sealed = self.store.seal(request.packed)
         call = calls.AcceptRun(
@@ -101,7 +101,7 @@ class RunTicket(Ticket):
             key="" if key is None else digest(key),
             body="" if key is None else digest(key + request.digest),
             on_busy=on_busy,
-            max_queued=MAX_QUEUED if has_room else -1,
+            max_queued=-1 if no_room else MAX_QUEUED,
             can_move=moves != "never",
             can_start_elsewhere=moves == "always",
             is_answer=request.is_answer,
@@ -115,8 +115,8 @@ class RunTicket(Ticket):
                 raise IdempotencyError("This idempotency key was already used for another request")
             case "busy":
                 raise SessionBusyError(f"Another turn is under way on {self.owner}")
-            case "full" if not has_room:
-                raise replica_full(self.settings)
+            case "full" if no_room:
+                raise no_room
             case "full":
                 raise QueueFullError(f"{MAX_QUEUED} runs are already waiting on {self.owner}")
         self._has_run = outcome.status == "ok"
@@ -287,10 +287,6 @@ class RunTicket(Ticket):
 
     def _holder_fields(self) -> dict[str, Any]:
         return {**self._fields(), "confirmed": self.confirmed}
-
-
-def replica_full(settings: Settings) -> QueueFullError:
-    return QueueFullError(f"This replica has its {settings.max_runs} runs. Try again shortly")
 
 
 def _unless_lost(outcome: Outcome) -> Outcome:

@@ -12,7 +12,8 @@ from google.adk.errors.session_not_found_error import SessionNotFoundError
 
 from .._backend import Backend
 from .._common import tasks, telemetry
-from .._common.errors import RedisSessionsError, StoreUnavailableError
+from .._common.caller import is_end_user
+from .._common.errors import QueueFullError, RedisSessionsError, StoreUnavailableError
 from .._common.limits import check_name
 from .._sessions.service import RedisSessionService
 from .._store.keys import Owner
@@ -28,10 +29,11 @@ from .recent import RecentFrames
 from .request import EncodedRequest, RunRequest
 from .scanning import Scanner
 from .store import RunStore, SealedFrame
-from .ticket import RunTicket, replica_full
+from .ticket import RunTicket
 from .wakeups import CHECK_SECONDS
 
 _LAST_START_SECONDS = 1.0
+_END_USERS_KEY = "\0"
 
 
 @dataclass(frozen=True)
@@ -130,9 +132,15 @@ class Worker(RunClient):
         check_on_busy(on_busy)
         if idempotency_key is not None and not check_name("idempotency_key", idempotency_key):
             raise ValueError("idempotency_key must not be empty")
-        if not self._has_room and idempotency_key is None:  # one with a key may be only a retry
-            raise replica_full(self._settings)
-        encoded = request.encode(self._backend.options.max_event_bytes)
+        if idempotency_key is None:  # one with a key may be only a retry
+            if no_room := self._no_room(owner, request):
+                raise no_room
+        elif is_end_user(request.caller):  # or they could use up the key of an operator's answer
+            idempotency_key = _END_USERS_KEY + idempotency_key
+        options = self._backend.options
+        encoded = request.encode(
+            options.max_event_bytes, is_encrypted=bool(options.encryption_keys)
+        )
         accepting = self._accept(
             owner, request.detached(), encoded, on_busy, idempotency_key, moves, pace
         )
@@ -205,8 +213,9 @@ class Worker(RunClient):
         runner, execution = await self._runner_for(owner.app), None
         moves = moves if encoded.is_whole else "never"
         ticket = RunTicket(RunStore(self._backend, owner), self._settings)
+        no_room = self._no_room(owner, request)
         accept = functools.partial(
-            ticket.accept, encoded, on_busy=on_busy, key=key, moves=moves, has_room=self._has_room
+            ticket.accept, encoded, on_busy=on_busy, key=key, moves=moves, no_room=no_room
         )
         self._tickets.add(ticket)
         try:
@@ -267,6 +276,18 @@ class Worker(RunClient):
     @property
     def _has_room(self) -> bool:
         return self._tickets.count < self._settings.max_runs
+
+    def _no_room(self, owner: Owner, request: RunRequest) -> QueueFullError | None:
+        if not self._has_room:
+            most = self._settings.max_runs
+            return QueueFullError(f"This replica has its {most} runs. Try again shortly")
+        most = self._settings.max_runs_per_user
+        if is_end_user(request.caller) and self._tickets.count_by_user[owner.user] >= most:
+            return QueueFullError(
+                f"You have {most} runs under way or waiting, which is all that --max-per-user "
+                "allows. Try again when one has ended"
+            )
+        return None
 
     def _recent(self, session: Owner) -> RecentFrames | None:
         attempts = (each.claim.recent for each in self._tickets.on(session) if each.claim)

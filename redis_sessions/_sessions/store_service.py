@@ -1,4 +1,4 @@
-"""What the artifact and memory services share with a session service."""
+"""What the artifact, memory and credential services share with a session service."""
 
 from typing import Any, Self
 

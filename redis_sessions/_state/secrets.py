@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from google.adk.auth.auth_credential import AuthCredential, AuthCredentialTypes
+from pydantic.alias_generators import to_camel
 
 from .. import _adk
 
@@ -30,6 +31,16 @@ _PARTS_OF_A_CREDENTIAL = frozenset(
     if name != "auth_type"
     for spelling in (name, field.alias)
 )
+_SECRET_PARTS = frozenset(
+    spelling
+    for name in (
+        *("access_token", "refresh_token", "id_token", "token", "api_key", "password"),
+        *("auth_code", "auth_response_uri", "code_verifier", "client_secret"),
+        *("private_key", "private_key_id", "additional_headers"),
+    )
+    for spelling in (name, to_camel(name))
+)
+"""Of a credential. The rest is what a page needs to send its user to a login."""
 _STATE_FIELDS = frozenset({"state", "stateDelta", "state_delta"})
 _QUOTING_FIELDS = frozenset(
     {
@@ -46,6 +57,7 @@ _SIGNS = tuple(
     for sign in (
         "secret:",
         *_adk.TOKEN_CACHE_SUFFIXES,
+        _adk.CREDENTIAL_CALL,
         "authType",
         "auth_type",
         "AuthCredential",
@@ -72,18 +84,28 @@ def _int_or_digits(digits: str) -> int | str:
 
 
 def without_secret_state(value: Any, *, may_quote: bool = False) -> Any:
-    """For a client, which still needs the rest of a login request. ADK redacts that itself."""
+    """For a client, which still needs the rest of a login request."""
     if may_quote and type(value) is str:
         return _FROM_A_QUOTED_SECRET_ON.sub(rf"\1{MASK}", value)
     if type(value) is list:
         return [without_secret_state(item, may_quote=may_quote) for item in value]
     if type(value) is not dict:
         return value
+    if _is_credential(value):
+        value = _without_secret_parts(value)
+    elif _answers_auth_call(value):
+        value = value | {"response": {}}  # it may be a bare key, under any name
     return {
         key: _field_without_secrets(key, item, may_quote)
         for key, item in value.items()
         if not _names_a_secret(key)
     }
+
+
+def _without_secret_parts(value: Any) -> Any:
+    if type(value) is not dict:
+        return value
+    return {k: _without_secret_parts(item) for k, item in value.items() if k not in _SECRET_PARTS}
 
 
 def _field_without_secrets(name: str, value: Any, may_quote: bool) -> Any:

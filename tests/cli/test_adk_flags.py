@@ -17,6 +17,7 @@ from support.serving import AGENTS, OPEN_GATE, SESSIONS, began, gated_request
 
 import redis_sessions.server
 from redis_sessions import RedisSessionService
+from redis_sessions._cli.login_options import take_auth
 from redis_sessions._cli.serving import serve
 
 ORIGIN = "https://shop.example"
@@ -137,6 +138,7 @@ def test_serve_has_the_defaults_of_create_app(agents):
     keywords = inspect.signature(redis_sessions.server.create_app).parameters.values()
     defaults = {each.name: each.default for each in keywords if each.default is not each.empty}
     flags = serve.make_context("serve", [str(agents), "--url=embedded://"]).params
+    flags["auth"] = take_auth(flags, flags["host"])
     assert {name: flags[name] for name in defaults} == defaults
     assert (flags["on_disconnect"], flags["share_all"]) == ("continue", True)
 

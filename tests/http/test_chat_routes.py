@@ -29,7 +29,7 @@ from support.serving import (
 )
 
 from redis_sessions import RedisSessionService, StoreUnavailableError
-from redis_sessions._http import middleware
+from redis_sessions._http import size_limits
 from redis_sessions.server import create_app
 
 pytestmark = pytest.mark.one_backend
@@ -247,7 +247,7 @@ async def test_an_event_past_its_limit_is_413_on_every_route():
 
 
 async def test_a_body_past_the_limit_is_413_before_it_is_read_whole(monkeypatch):
-    monkeypatch.setattr(middleware, "_LEAST_BODY_LIMIT", 0)
+    monkeypatch.setattr(size_limits, "_LEAST_BODY_LIMIT", 0)
     app, read = embedded_app(max_event_bytes=1000, max_artifact_bytes=1000), []
 
     @app.post("/own")

@@ -17,8 +17,8 @@ from redis_sessions import (
     RedisSessionsError,
     RedisSessionService,
 )
-from redis_sessions._adk import api_server_of, can_rewind
-from redis_sessions._http import middleware
+from redis_sessions._adk_server import api_server_of, can_rewind
+from redis_sessions._http import size_limits
 from redis_sessions.server import create_app
 
 ADA = {"app_name": "cafe", "user_id": "ada"}
@@ -102,7 +102,7 @@ async def test_a_rewind_on_another_replica_restores_a_file(simple):
 
 @pytest.mark.parametrize("has_own_url", [False, True])
 async def test_the_largest_artifact_fits_in_a_body(simple, monkeypatch, has_own_url):
-    monkeypatch.setattr(middleware, "_LEAST_BODY_LIMIT", 0)
+    monkeypatch.setattr(size_limits, "_LEAST_BODY_LIMIT", 0)
     largest = 2**16
     if has_own_url:
         redis_sessions.register(max_artifact_bytes=largest)

@@ -7,7 +7,7 @@ from google.genai import types
 from support.serving import served
 
 from redis_sessions import RedisSessionService, SkipCompacted
-from redis_sessions._adk import api_server_of, can_rewind
+from redis_sessions._adk_server import api_server_of, can_rewind
 from redis_sessions.server import create_app
 
 AGENT = """

@@ -1,36 +1,41 @@
-"""Keeps secret state out of every reply and stream, whichever route of ADK's or ours sends it."""
+"""Keeps secrets out of every reply and stream, and exceptions' text out of an end user's."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from starlette.datastructures import MutableHeaders
-from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from .._common.caller import is_end_user
 from .._state.secrets import may_mention_secrets, parse_json, without_secret_state
-from .middleware import is_for
+from . import error_text
+from .scope_keys import CALLER, IS_OURS, RUN_ID
 
 _DATA = b"data:"
 _UNREADABLE = b'{"error":"This is withheld, as it could not be checked for secrets"}'
+_INTERNAL_ERROR = 1011
 
 
-class SecretsMiddleware:
-    """Leaves the keys out, so that a page which sends its state back does not overwrite them.
+class RedactionMiddleware:
+    """Leaves secret keys out, so that a page which sends its state back does not overwrite them.
 
     Routes that the app's owner adds are left alone.
     """
 
-    def __init__(self, app: ASGIApp, *, routes: Sequence[BaseRoute]) -> None:
+    def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._routes = routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
-        as_asked, start, kind = dict(scope), dict[str, object](), ""
+        start, kind = dict[str, object](), ""
 
         def needs_look(body: bytes) -> bool:
-            return may_mention_secrets(body) and is_for(self._routes, as_asked)
+            may_tell_too_much = is_end_user(scope.get(CALLER)) and error_text.may_be_in(body)
+            return may_tell_too_much or (IS_OURS in scope and may_mention_secrets(body))
+
+        def cleaned(text: bytes) -> bytes:
+            return _cleaned(text, scope) if needs_look(text) else text
 
         async def send_on(message: Message) -> None:
             nonlocal kind
@@ -40,13 +45,14 @@ class SecretsMiddleware:
                 if "json" in kind and "content-length" in headers:  # which may yet change
                     return start.update(message)
             elif message.get("text"):
-                if needs_look(text := message["text"].encode()):
-                    message["text"] = _cleaned(text).decode()
+                message["text"] = cleaned(message["text"].encode()).decode()
+            elif message.get("code") == _INTERNAL_ERROR and is_end_user(scope.get(CALLER)):
+                message["reason"] = error_text.SOMETHING_WENT_WRONG
             elif ("json" in kind or "event-stream" in kind) and needs_look(
                 body := message.get("body", b"")
             ):
                 # A stream's producers all write whole lines.
-                message["body"] = _cleaned(body) if start else _cleaned_lines(body)
+                message["body"] = _cleaned(body, scope) if start else _each_line(cleaned, body)
                 if start:
                     length = int(MutableHeaders(scope=start)["content-length"])
                     length += len(message["body"]) - len(body)
@@ -59,19 +65,22 @@ class SecretsMiddleware:
         await self._app(scope, receive, send_on)
 
 
-def _cleaned_lines(chunk: bytes) -> bytes:
+def _each_line(change: Callable[[bytes], bytes], chunk: bytes) -> bytes:
     """Of Server-Sent Events, or of JSON Lines."""
     lines = []
     for line in chunk.splitlines(keepends=True):
         text = line.removeprefix(_DATA).strip()
-        lines.append(line.replace(text, _cleaned(text)) if may_mention_secrets(text) else line)
+        lines.append(line.replace(text, change(text)))
     return b"".join(lines)
 
 
-def _cleaned(text: bytes) -> bytes:
+def _cleaned(text: bytes, scope: Scope) -> bytes:
     try:
         value = parse_json(text)
     except ValueError:
         return _UNREADABLE
     public = without_secret_state(value)
+    if is_end_user(scope.get(CALLER)):
+        run_id = scope.get(RUN_ID) or scope["path_params"].get("run_id")
+        public = error_text.left_out_of_events(public, run_id)
     return text if public == value else json.dumps(public, separators=(",", ":")).encode()

@@ -1,0 +1,65 @@
+"""Bounds the bodies and the frames that our routes and ADK's take. An app's own have no limit."""
+
+from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .._common.errors import LimitExceededError
+from .item_count import ItemCount
+from .scope_keys import IS_OURS
+
+_LEAST_BODY_LIMIT = 32 * 2**20
+_TOO_BIG = 1009
+
+
+class SizeLimits:
+    def __init__(self, max_event_bytes: int, max_content_bytes: int) -> None:
+        self._max_event_bytes = max_event_bytes
+        # JSON's escapes can triple the text of an event or an artifact.
+        self._max_body_bytes = max(_LEAST_BODY_LIMIT, 4 * max_content_bytes)
+
+    async def serve(self, route: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[IS_OURS] = True
+        if scope.get("method") == "GET":
+            return await route(scope, receive, send)
+        limited = self._with_body_limit if scope["type"] == "http" else self._with_message_limit
+        await limited(route, scope, receive, send)
+
+    async def _with_body_limit(
+        self, route: ASGIApp, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """Starlette counts the bytes. The answer is ours, as its own does not name the limit."""
+        limit, items = self._max_body_bytes, self._item_count()
+
+        async def serve(scope: Scope, receive_within_limit: Receive, _: Send) -> None:
+            async def receive_or_explain() -> Message:
+                try:
+                    items.add((message := await receive_within_limit()).get("body", b""))
+                    return message
+                except LimitExceededError as error:
+                    raise HTTPException(413, str(error)) from None
+                except HTTPException:
+                    detail = f"The request's body is past the limit of {limit} bytes"
+                    raise HTTPException(413, detail) from None
+
+            await route(scope, receive_or_explain, send)
+
+        await RequestBodyLimitMiddleware(serve, limit)(scope, receive, send)
+
+    async def _with_message_limit(
+        self, route: ASGIApp, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """For a WebSocket. The ASGI server limits the bytes."""
+
+        async def receive_or_close() -> Message:
+            try:
+                self._item_count().add(((message := await receive()).get("text") or "").encode())
+                return message
+            except LimitExceededError as error:
+                await send({"type": "websocket.close", "code": _TOO_BIG, "reason": str(error)})
+                return {"type": "websocket.disconnect", "code": _TOO_BIG}
+
+        await route(scope, receive_or_close, send)
+
+    def _item_count(self) -> ItemCount:
+        return ItemCount(self._max_event_bytes)
