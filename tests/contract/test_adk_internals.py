@@ -39,7 +39,7 @@ def app():
 
 @after_oldest
 def test_the_names_that_we_match_are_in_its_source():
-    names = [*_adk.REQUEST_CALLS, *_adk.CONTROL_CALLS, *_adk.TASK_RESULTS]
+    names = [*_adk.REQUEST_CALLS, *_adk.CONTROL_CALLS, *_adk.TASK_RESULTS, *_adk.METADATA_PREFIXES]
     names += [_adk.SPAN_ATTRIBUTE_PREFIX, _adk.BOOKKEEPING_SUFFIX, *_adk.TOKEN_CACHE_SUFFIXES]
     names += [*_adk.BOOKKEEPING_PREFIXES, *(f"class {name}(" for name in _adk.LOCAL_SERVICES)]
     texts = source_of(google.adk).values()

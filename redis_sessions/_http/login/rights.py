@@ -14,6 +14,7 @@ from pydantic.alias_generators import to_camel
 
 from ... import _adk
 from ..._common.caller import Caller
+from ..._runs.recovery.trail import STATUS_KEY
 from .refusals import forbidden, not_yours
 
 _FREE_FIELDS = frozenset(
@@ -58,8 +59,8 @@ class Rights:
                     answers += _answers_in(value)
                 case "artifact":
                     _check_file(value, fields["app_name"], caller)
-                case "custom_metadata" if "artifact" in fields:
-                    pass
+                case "custom_metadata":
+                    _check_metadata(value)
                 case "invocation_id":
                     pass
                 case _ if name not in _FREE_FIELDS:
@@ -121,6 +122,13 @@ def _check_file(part: types.Part, app: str, caller: Caller) -> None:
             raise _forbidden_part("file_data")
         if (target.app_name, target.user_id) != (app, caller.user_id):
             raise not_yours()
+
+
+def _check_metadata(metadata: Mapping[str, Any]) -> None:
+    """ADK copies it to the agent's events, where it keeps such things as a remote agent's task."""
+    for key in metadata:
+        if key == STATUS_KEY or key.startswith(_adk.METADATA_PREFIXES):
+            raise forbidden(f"send the customMetadata key {_shown(key)}")
 
 
 def _check_part(part: types.Part, also_allowed: str) -> None:
