@@ -10,7 +10,7 @@ from cafe.agent import CONFLICTS
 from fastapi.staticfiles import StaticFiles
 
 from redis_sessions import RedisSessionsError, RedisSessionService
-from redis_sessions.server import create_app
+from redis_sessions.server import JwtAuth, create_app
 
 EXAMPLES = Path(__file__).parent
 
@@ -20,14 +20,18 @@ def main() -> None:
     parser.add_argument("url", nargs="?", default="embedded://", help="a Redis URL")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--allow-origins", action="append", help="of a page on another replica")
+    parser.add_argument("--auth", nargs=2, metavar=("ISSUER", "AUDIENCE"), help="ask for a token")
     options = parser.parse_args()
     try:
         service = RedisSessionService(options.url, conflicts=CONFLICTS)
+        auth = options.auth and JwtAuth(issuer=options.auth[0], audience=options.auth[1])
     except (RedisSessionsError, ValueError) as error:
         parser.error(str(error))
     app = create_app(
         agents_dir=EXAMPLES,
         service=service,
+        auth=auth,
+        client_state=["title"],
         use_local_storage=False,  # files that `adk web` left here are not this page's
         turn_lease=2,  # short, so that a takeover is soon seen
         allow_origins=options.allow_origins,

@@ -2,7 +2,9 @@
 
 const query = new URLSearchParams(location.search);
 export const app = query.get("app") ?? "cafe";
-export const user = query.get("user") ?? "guest";
+// A token never goes in the address. Your own page would get it from your login's SDK.
+const token = sessionStorage.getItem("token");
+export const user = query.get("user") ?? userOf(token) ?? "guest";
 export const sessionsPath =
   `/apps/${encodeURIComponent(app)}/users/${encodeURIComponent(user)}/sessions`;
 
@@ -21,8 +23,23 @@ export class Refusal extends Error {
   }
 }
 
+function userOf(jwt) {
+  try {
+    const bytes = atob(jwt.split(".")[1].replaceAll("-", "+").replaceAll("_", "/"));
+    return JSON.parse(new TextDecoder().decode(Uint8Array.from(bytes, (c) => c.charCodeAt(0)))).sub;
+  } catch {
+    return null; // there is none, or it is not a JWT
+  }
+}
+
+/** Keeps it for this tab. */
+export function logIn(newToken) {
+  sessionStorage.setItem("token", newToken);
+  location.reload();
+}
+
 /** Tries each replica once, so it is only for requests that are safe to repeat. */
-async function request(path, { signal, ...options } = {}) {
+async function request(path, { signal, headers, ...options } = {}) {
   let reason = "The server cannot be reached.";
   for (const index of replicas.map((_, step) => (preferred + step) % replicas.length)) {
     const patience = new AbortController();
@@ -30,6 +47,7 @@ async function request(path, { signal, ...options } = {}) {
     const signals = AbortSignal.any([patience.signal, signal].filter(Boolean));
     const response = await fetch(new URL(path, replicas[index]), {
       ...options,
+      headers: { ...headers, ...(token && { Authorization: `Bearer ${token}` }) },
       signal: signals,
       cache: "no-store",
     }).catch(() => null);
@@ -41,6 +59,7 @@ async function request(path, { signal, ...options } = {}) {
       return response;
     }
     reason = await reasonIn(response);
+    if (response.status === 401) dispatchEvent(new Event("loginneeded"));
     if (response.status < 500) throw new Refusal(response.status, reason);
   }
   throw new Error(reason);

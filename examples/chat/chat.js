@@ -1,6 +1,6 @@
 // Draws the page. All text goes in through textContent, so none of it is ever read as HTML.
 
-import { app, getPage, sessionsPath, user } from "./api.js";
+import { app, getPage, logIn, sessionsPath, user } from "./api.js";
 import { Conversation, endingOf, newId, textOf } from "./conversation.js";
 
 const LIST_SIZE = 15;
@@ -218,6 +218,11 @@ byId("text").onkeydown = (event) => {
 };
 document.onkeydown = (event) => {
   if (event.key === "Escape" && !event.isComposing && conversation?.running) conversation.stop();
+};
+addEventListener("loginneeded", () => (byId("login").hidden = false));
+byId("login").onsubmit = (event) => {
+  event.preventDefault();
+  logIn(byId("token").value.trim());
 };
 byId("stop").onclick = () => conversation.stop();
 byId("more").onclick = () => readSessions(moreSessions);

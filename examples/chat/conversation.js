@@ -125,9 +125,13 @@ export class Conversation extends EventTarget {
 
   async #createSession(text) {
     const title = [...text].slice(0, 60).join("");
-    await post(sessionsPath, { sessionId: this.id, state: { title } }).catch((error) => {
-      if (error.status !== 409) throw error; // 409: an earlier attempt created it
-    });
+    const create = (state) => post(sessionsPath, { sessionId: this.id, state });
+    await create({ title })
+      // A server with a login takes the title only with --client-state title.
+      .catch((error) => (error.status === 403 ? create({}) : Promise.reject(error)))
+      .catch((error) => {
+        if (error.status !== 409) throw error; // 409: an earlier attempt created it
+      });
   }
 
   /** Follows every run of the session, whichever tab started it and whichever replica has it. */

@@ -11,6 +11,7 @@ from playwright.async_api import expect
 from support.agents import http_server
 from support.browser import browser_page
 from support.helpers import APP, REPOSITORY, event, texts
+from support.issuer import AUDIENCE, Issuer
 from support.servers import HOST, free_port
 
 from redis_sessions import RedisSessionService
@@ -246,3 +247,21 @@ async def test_lists_and_failed_sends(replica, page, service, server):
             re.compile("not have been sent.*Redis")
         )
         await expect(rows(page, ".user").last).not_to_contain_text("bagel")
+
+
+async def test_the_page_asks_for_a_token_and_sends_it(replica, page, service):
+    with Issuer() as issuer:
+        async with replica("--auth", issuer.url, AUDIENCE) as http:
+            urls = []
+            page.on("request", lambda request: urls.append(request.url))
+            await page.goto(str(http.base_url))
+            for token in issuer.token("zoë|1", seconds=-60), issuer.token("zoë|1"):
+                await page.get_by_label("Token").fill(token)
+                async with page.expect_navigation():
+                    await page.get_by_role("button", name="Log in").click()
+            await send(page, "What is on the menu?")
+            await until_idle(page, "What is on the menu?", MENU)
+            await expect(page.get_by_label("Token")).to_be_hidden()
+    (session,) = (await service.list_sessions(**APP)).sessions
+    assert (session.user_id, session.state["title"]) == ("zoë|1", "What is on the menu?")
+    assert not any(token[-20:] in url for url in urls)
