@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ AGENTS = Path(__file__).parent / "agents"
 ADDRESS = ("--host", HOST, "--port", "{port}")
 Replica = httpx.AsyncClient
 Starting = contextlib.AbstractAsyncContextManager[Replica]
+TokenFor = Callable[[str], str] | None
 FOR_EVER = 600
 
 
@@ -34,9 +35,12 @@ class Conversation:
     def __init__(self) -> None:
         self.ids = {"appName": "talker", "userId": uuid.uuid4().hex, "sessionId": uuid.uuid4().hex}
         self.path = "/apps/{appName}/users/{userId}/sessions/{sessionId}".format(**self.ids)
+        self.headers: dict[str, str] = {}
 
-    async def create(self, replica: Replica) -> Self:
-        (await replica.post(self.path)).raise_for_status()
+    async def create(self, replica: Replica, token_for: TokenFor = None) -> Self:
+        if token_for:
+            self.headers["Authorization"] = f"Bearer {token_for(self.ids['userId'])}"
+        (await replica.post(self.path, headers=self.headers)).raise_for_status()
         return self
 
     async def start(self, replica: Replica, **reply: float) -> str:

@@ -11,6 +11,7 @@ import archive
 import artifacts
 import counter
 import holds
+import login
 import long_sessions
 import memory
 import runs
@@ -22,6 +23,7 @@ from support.servers import Server
 PARTS = (
     "sessions",
     "serving",
+    "login",
     "runs",
     "memory",
     "artifacts",
@@ -60,6 +62,7 @@ if __name__ == "__main__":
             asyncio.run(archive.measure(server, postgres_url, arguments.rounds))
     on_redis_alone = {
         "serving": serving,
+        "login": login,
         "runs": runs,
         "memory": memory,
         "artifacts": artifacts,

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 
 import psutil
-from replicas import Conversation, Replica, lines_of, ours, stock
+from replicas import Conversation, Replica, TokenFor, lines_of, ours, stock
 from streams import open_streams
 from support.servers import Server
 from timing import Samples, interleave, milliseconds, print_table, target
@@ -35,9 +35,11 @@ def _used(server: Server, replica: Replica) -> Counter[str]:
     )
 
 
-async def turn_cost(server: Server, replica: Replica, reply: dict[str, float]) -> dict[str, float]:
+async def turn_cost(
+    server: Server, replica: Replica, reply: dict[str, float], token_for: TokenFor = None
+) -> dict[str, float]:
     """CPU seconds, calls and bytes."""
-    streams = await open_streams(replica, CONVERSATIONS)
+    streams = await open_streams(replica, CONVERSATIONS, token_for)
     turns = TURNS if reply["chunks"] else QUICK_TURNS
     before = _used(server, replica)
 

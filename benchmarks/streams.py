@@ -5,7 +5,7 @@ import json
 import time
 from typing import NamedTuple, Self
 
-from replicas import Conversation, Replica, message_for
+from replicas import Conversation, Replica, TokenFor, message_for
 from support.servers import HOST
 
 
@@ -29,9 +29,10 @@ class Stream(Conversation):
 
     async def turn(self, **reply: float) -> Reply:
         body, began = json.dumps(self.ids | message_for(**reply)), time.perf_counter()
+        headers = "".join(f"{name}: {value}\r\n" for name, value in self.headers.items())
         self._writer.write(
             f"POST /run_sse HTTP/1.1\r\nHost: {self._host}\r\nContent-Type: application/json\r\n"
-            f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
+            f"{headers}Content-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         status = int((await self._reader.readuntil(b"\r\n\r\n")).split()[1])
         if status != 200:
@@ -43,6 +44,6 @@ class Stream(Conversation):
         return Reply(status, first_frame, has_all and b'"error"' not in text)
 
 
-async def open_streams(replica: Replica, count: int) -> list[Stream]:
-    streams = [await Stream().create(replica) for _ in range(count)]
+async def open_streams(replica: Replica, count: int, token_for: TokenFor = None) -> list[Stream]:
+    streams = [await Stream().create(replica, token_for) for _ in range(count)]
     return [await each.connect(replica) for each in streams]
