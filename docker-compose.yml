@@ -1,8 +1,8 @@
-# Two replicas of the cafe on one Redis. They have no login, so they are published on loopback only.
+# Two replicas of the cafe on one Redis. With --no-auth they serve anyone, so they are published on loopback only.
 # The chat page: http://127.0.0.1:8000/?replica=http://127.0.0.1:8001&replica=http://127.0.0.1:8002
 x-cafe: &cafe
   build: .
-  command: redis-sessions serve agents --host 0.0.0.0 --allow-origins http://127.0.0.1:8000
+  command: redis-sessions serve agents --host 0.0.0.0 --no-auth --allow-origins http://127.0.0.1:8000
   environment:
     REDIS_URL: redis://redis:6379/0
     REDIS_SESSIONS_ARCHIVE: # passed on if set; see the archiver
