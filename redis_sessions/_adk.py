@@ -38,6 +38,12 @@ TASK_RESULTS = "Task completed.", "Task failed."
 OUTPUT_CALL = "set_model_response"
 CONTROL_CALLS = "transfer_to_agent", "exit_loop", OUTPUT_CALL, FINISH_TASK_CALL
 """Its tools that only steer the invocation, and have no effect outside the session."""
+CONFIRMATION_ERRORS = (
+    "This tool call requires confirmation, please approve or reject.",
+    "This tool call is rejected.",
+)
+EXCEPTION_PREFIXES = "Error running ", "Error validating input"
+"""Of the result of a call to a sub-agent or a node that has raised."""
 SPAN_ATTRIBUTE_PREFIX = "gcp.vertex.agent."
 TOKEN_CACHE_SUFFIXES = ("_token_cache", "_existing_exchanged_credential")
 """Of the state keys in which its Google Cloud tools and its OpenAPI tool keep their tokens."""

@@ -2,13 +2,17 @@
 
 from typing import Any
 
+from .. import _adk
 from .._runs.model import Run
+from .._runs.observer import FAILED_CALLS_KEY
+from .._sessions.open_calls import OWN_ERRORS
 
 SOMETHING_WENT_WRONG = "Something went wrong"
 
 # Tools and plugins of ADK's report an exception under these names, as most apps' own tools do.
 _IN_A_RESULT = "error", "error_details", "error_message", "errorMessage", "reflection_guidance"
-_SIGNS = b'"error', b'"reflection_guidance"'
+_HARMLESS = True, *_adk.CONFIRMATION_ERRORS, *OWN_ERRORS
+_SIGNS = b'"errorMessage"', b'"functionResponse"'
 
 
 def of_run(run: Run) -> str:
@@ -38,21 +42,36 @@ def left_out_of_events(value: Any, run_id: str | None) -> Any:
 
 
 def _plain_event(event: dict[str, Any], sentence: str) -> dict[str, Any]:
-    event = _replaced(event, ("errorMessage",), sentence)
-    if parts := event.get("content", {}).get("parts"):
-        plain = [_plain_part(part, sentence) for part in parts]
+    if event.get("errorMessage"):
+        event = event | {"errorMessage": sentence}
+    if parts := (event.get("content") or {}).get("parts"):
+        failed_calls = (event.get("customMetadata") or {}).get(FAILED_CALLS_KEY)
+        plain = [_plain_part(part, failed_calls, sentence) for part in parts]
         return event | {"content": event["content"] | {"parts": plain}}
     return event
 
 
-def _plain_part(part: dict[str, Any], sentence: str) -> dict[str, Any]:
+def _plain_part(part: dict[str, Any], failed_calls: object, sentence: str) -> dict[str, Any]:
     match part:
         case {"functionResponse": {"response": dict(result)} as response}:
-            plain = _replaced(result, _IN_A_RESULT, sentence)
+            has_failed = (
+                (isinstance(failed_calls, list) and response.get("id") in failed_calls)
+                or str(result.get("result")).startswith(_adk.EXCEPTION_PREFIXES)
+                or result.get("isError") is True  # from an MCP server
+            )
+            plain = {"error": sentence} if has_failed else _plain_result(result, sentence)
             return part | {"functionResponse": response | {"response": plain}}
     return part
 
 
-def _replaced(fields: dict[str, Any], names: tuple[str, ...], sentence: str) -> dict[str, Any]:
-    has_text = (name for name in names if fields.get(name) not in (None, "", True, False, [], {}))
-    return fields | dict.fromkeys(has_text, sentence)
+def _plain_result(value: Any, sentence: str) -> Any:
+    if isinstance(value, list):
+        return [_plain_result(each, sentence) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: sentence
+        if name in _IN_A_RESULT and item and item not in _HARMLESS
+        else _plain_result(item, sentence)
+        for name, item in value.items()
+    }

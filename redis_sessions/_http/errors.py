@@ -16,13 +16,14 @@ from .._codec.values import clean_text
 from .._common import errors
 from .._common.caller import is_end_user, is_for_end_user
 from .._common.limits import BadTextError
-from .._runs.model import RunEndedError
+from .._runs.model import AlreadyAnsweredError, RunEndedError
 from . import error_text
 from .scope_keys import CALLER
 from .shutdown import ShuttingDownError
 
 _STATUSES: dict[type[Exception], int] = {
     BadTextError: 400,
+    AlreadyAnsweredError: 403,
     SessionNotFoundError: 404,
     errors.RunNotFoundError: 404,
     errors.TurnTimeoutError: 409,
@@ -61,7 +62,7 @@ def answer_to(error: BaseException, detail: str | None = None) -> Response:
 def told(error: BaseException, text: str) -> str:
     """The text, unless the caller is an end user and the error is not about their request."""
     if is_for_end_user():
-        if isinstance(error, RunEndedError):
+        if isinstance(error, RunEndedError) and not error.is_of(AlreadyAnsweredError):
             return error_text.of_run(error.run)
         if status_of(error) >= 500:
             return f"{error_text.SOMETHING_WENT_WRONG} on the server. Try again shortly"

@@ -5,8 +5,8 @@ from typing import Self
 from fastapi import FastAPI
 from starlette.requests import HTTPConnection
 
+from .. import _adk_server
 from .._common.caller import Caller, act_for
-from .._common.limits import check_name
 from .._runs.runs import Runs
 from .._runs.worker import Worker
 from .login.gate import Gate
@@ -19,7 +19,10 @@ def lend_to_own_routes(app: FastAPI, replica: Replica, gate: Gate | None) -> Non
 
 def runs_of(app: FastAPI, app_name: str) -> Runs:
     """The runs of one of the agents that `app` serves. They need no `async with`."""
-    return _ServedRuns(_parts_of(app)[0], check_name("app_name", app_name))
+    replica, _ = _parts_of(app)
+    if app_name not in (names := _adk_server.app_names(replica.adk)):
+        raise ValueError(f"This server has no app {app_name!r}, but {sorted(names)}")
+    return _ServedRuns(replica, app_name)
 
 
 async def require_caller(connection: HTTPConnection) -> Caller:

@@ -163,7 +163,8 @@ class Attempt:
         self._observer.position = Position(root, callbacks)
         await history.close_earlier_calls()
         if self._claim.is_new:
-            return await self._run_agent(runner, history.request())
+            await history.refuse_a_second_answer(request := history.request())
+            return await self._run_agent(runner, request)
         trail, request = await history.read(), history.request()
         config, can_move = runner.resumability_config, self._claim.can_move
         obstacles = {
@@ -176,6 +177,7 @@ class Attempt:
         for obstacle in (text for text, applies in obstacles.items() if applies):
             raise CannotGoOnError(obstacle)
         if not trail.has_begun:
+            await history.refuse_a_second_answer(request)
             await history.restart([])
             return await self._run_agent(runner, request)
         repeatable = self._settings.repeatable_tools

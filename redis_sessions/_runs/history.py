@@ -8,12 +8,13 @@ from google.adk.events import Event
 from google.adk.sessions import Session
 from google.adk.sessions.base_session_service import GetSessionConfig
 
+from .._common.caller import is_end_user
 from .._common.errors import FramesGoneError, RedisSessionsError
 from .._sessions import open_calls
 from .._sessions.service import RedisSessionService
 from .closing import Results, UnfinishedText, asks_a_person, stop_events
 from .frames import FrameWriter
-from .model import Ending
+from .model import AlreadyAnsweredError, Ending
 from .observer import Observer, event_count
 from .patience import despite_outages
 from .recovery.checkpoint import Checkpoint
@@ -61,6 +62,15 @@ class History:
         if self._has_earlier_calls:
             await self._append(closing)
             self._has_earlier_calls = False
+
+    async def refuse_a_second_answer(self, request: RunRequest) -> None:
+        """Of an end user's. Only with the turn is it certain that no other is on its way."""
+        parts = (request.new_message.parts if request.new_message else None) or []
+        ids = {part.function_response.id for part in parts if part.function_response}
+        if ids and is_end_user(request.caller):
+            events = (await self.read()).events
+            if any(open_calls.has_been_answered(each, events) for each in ids):
+                raise AlreadyAnsweredError
 
     async def restart(self, closing: list[Event]) -> None:
         """Tells followers that the run goes on, and gives them the events that they lack."""

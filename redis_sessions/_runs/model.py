@@ -98,6 +98,13 @@ class RunEndedError(Exception):
         return kind.__name__ in self.error_types
 
 
+class AlreadyAnsweredError(Exception):
+    """ADK would run the call's tool again, and with it whatever an operator had approved once."""
+
+    def __init__(self) -> None:
+        super().__init__("This call has already been answered")
+
+
 def message_in_mid_turn(error: BaseException) -> str:
     """The store's errors speak of one write, but the turn's earlier events are stored."""
     if isinstance(error, WriteError):

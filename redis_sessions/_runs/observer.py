@@ -29,6 +29,9 @@ from .store import digest
 
 _current: ContextVar["Observer | None"] = ContextVar("redis_sessions_observer", default=None)
 
+FAILED_CALLS_KEY = "failed_calls"
+"""In an event's `custom_metadata`, the ids of the calls whose result is an agent's error text."""
+
 
 class Observer:
     """For one attempt. `store` makes a checkpoint last."""
@@ -45,6 +48,7 @@ class Observer:
         self.is_handing_over = self._is_stopped = False
         self._store = store
         self._lost_keys: set[str] = set()
+        self._error_texts: list[str] = []
         self._calls: dict[str, asyncio.Task[Any]] = {}
         self._threads: dict[_adk.ThreadCall, asyncio.Task[Any] | None] = {}
 
@@ -105,6 +109,16 @@ class Observer:
         new = {digest(key) for key in keys if not adk_writes.is_adks_own(key, delta[key])} - known
         known.update(new)
         await self._store_if(bool(new))
+
+    def mark_failed_calls(self, event: Event) -> None:
+        """An AgentTool gives its agent's error as a plain result, which no end user may read."""
+        if event.error_message:
+            self._error_texts.append(event.error_message)
+        responses = event.get_function_responses() if self._error_texts else ()
+        if ids := [
+            r.id for r in responses if (r.response or {}).get("result") in self._error_texts
+        ]:
+            event.custom_metadata = {**(event.custom_metadata or {}), FAILED_CALLS_KEY: ids}
 
     def _check_not_lost(self, key: str | None) -> None:
         """A resumed run may do without the `temp:` keys of earlier attempts until it reads one."""
@@ -200,5 +214,7 @@ class _Plugin(BasePlugin):
     async def on_event_callback(
         self, *, invocation_context: InvocationContext, event: Event
     ) -> None:
+        if observer := _current.get():
+            observer.mark_failed_calls(event)
         if event.actions.state_delta and (own := _observer_of(invocation_context.session)):
             await own.note_event(event)

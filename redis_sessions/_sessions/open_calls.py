@@ -15,6 +15,10 @@ OUTCOME_UNKNOWN = (
     "not have taken effect. Check before you repeat it."
 )
 _WAITS_FOR_PERSON = {"error": "This call waits for a person's approval or login."}
+OWN_ERRORS = (
+    _WAITS_FOR_PERSON["error"],
+    *(OUTCOME_UNKNOWN.format(how=how) for how in ("interrupted", "cancelled")),
+)
 _UNDER_WAY = {"status": "This call has begun. Its result will come later."}
 
 
@@ -153,6 +157,21 @@ def asked_about(request: types.FunctionCall) -> str | None:
         case _adk.CREDENTIAL_CALL, {"functionCallId": str(tool)}:
             return tool
     return None
+
+
+def has_been_answered(call_id: str | None, events: Sequence[Event]) -> bool:
+    """By a message. One login serves parallel calls, so it is enough that its tool has gone on."""
+    tool, has_message_come, is_answered = None, False, False
+    for event in events:
+        has_message_come |= (is_message := event.author == "user")
+        ids = {each.id for each in event.get_function_responses()}
+        is_answered |= is_message and call_id in ids
+        is_answered |= has_message_come and tool is not None and tool in ids
+        for call in event.get_function_calls():
+            if call.id == call_id:  # a model may use an id again
+                tool = asked_about(call) if call.name == _adk.CREDENTIAL_CALL else None
+                has_message_come = is_answered = False
+    return is_answered
 
 
 def _unanswered(events: dict[int, Event]) -> list[tuple[int, Call]]:

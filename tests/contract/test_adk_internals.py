@@ -42,6 +42,7 @@ def test_the_names_that_we_match_are_in_its_source():
     names = [*_adk.REQUEST_CALLS, *_adk.CONTROL_CALLS, *_adk.TASK_RESULTS, *_adk.METADATA_PREFIXES]
     names += [_adk.SPAN_ATTRIBUTE_PREFIX, _adk.BOOKKEEPING_SUFFIX, *_adk.TOKEN_CACHE_SUFFIXES]
     names += [*_adk.BOOKKEEPING_PREFIXES, *(f"class {name}(" for name in _adk.LOCAL_SERVICES)]
+    names += [*_adk.CONFIRMATION_ERRORS, *_adk.EXCEPTION_PREFIXES]
     texts = source_of(google.adk).values()
     gone = [name for name in names if not any(name in text for text in texts)]
     assert not gone, CHANGED.format(gone)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import json
 from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
@@ -13,7 +14,9 @@ from google.adk.auth import AuthConfig, AuthCredential, OAuth2Auth
 from google.adk.cli.utils.base_agent_loader import BaseAgentLoader
 from google.adk.sessions import Session
 from google.adk.tools.authenticated_function_tool import AuthenticatedFunctionTool
+from google.genai import types
 from support import dumps
+from support.agents import Replies
 from support.cli import cli
 from support.helpers import eventually
 from support.login import SESSION, USER, answering, bank, last_call, parts_in, result_in, say
@@ -41,7 +44,7 @@ class Calendar(BaseAgentLoader):
     """The bank with one tool, which notes each access token that it is given."""
 
     def __init__(self, issuer):
-        self.issuer, self.tokens = issuer, []
+        self.issuer, self.model, self.tokens = issuer, Model(), []
 
     def list_agents(self):
         return ["bank"]
@@ -52,7 +55,7 @@ class Calendar(BaseAgentLoader):
             return {"free": True}
 
         tool = AuthenticatedFunctionTool(func=calendar, auth_config=config_for(self.issuer.url))
-        return LlmAgent(name="bank", model=Model(), tools=[tool])
+        return LlmAgent(name="bank", model=self.model, tools=[tool])
 
 
 @pytest.fixture
@@ -71,16 +74,20 @@ async def two_replicas(backend, calendar, **options):
         yield a.ada, b.ada
 
 
-async def consent(asked, answered):
-    """As a page does it. Gives all that the page was told."""
-    events = await say(asked, "calendar")
-    config = (call := parts_in(events, "functionCall")[-1])["args"]["authConfig"]
+def consenting_to(call):
+    """As a page does it."""
+    config = copy.deepcopy(call["args"]["authConfig"])
     oauth2 = config["exchangedAuthCredential"]["oauth2"]
     (state,) = parse_qs(urlsplit(oauth2["authUri"]).query)["state"]
-    told = str(events)
     oauth2["authResponseUri"] = f"{oauth2['redirectUri']}?code=consent-code&state={state}"
-    reply = await answered.post("/run", json=answering(call, config))
-    return told + reply.raise_for_status().text
+    return answering(call, config)
+
+
+async def consent(asked, answered):
+    """Gives all that the page was told."""
+    events = await say(asked, "calendar")
+    reply = await answered.post("/run", json=consenting_to(parts_in(events, "functionCall")[-1]))
+    return str(events) + reply.raise_for_status().text
 
 
 async def test_a_user_consents_once_for_every_replica_until_they_are_erased(backend, calendar):
@@ -94,6 +101,23 @@ async def test_a_user_consents_once_for_every_replica_until_they_are_erased(back
         (await b.delete(USER)).raise_for_status()
         assert not backend.mentions("access-1")
         assert (await last_call(b, "calendar"))["name"] == "adk_request_credential"
+    assert len(calendar.tokens) == 2
+
+
+async def test_a_consent_that_is_sent_again_runs_no_tool_again(backend, calendar):
+    async with two_replicas(backend, calendar) as (a, b):
+        answer = consenting_to(await last_call(a, "calendar"))
+        replies = await asyncio.gather(*(each.post("/run", json=answer) for each in (a, b, a)))
+    assert sorted(each.status_code for each in replies) == [200, 403, 403]
+    assert calendar.tokens == ["access-1"]
+
+
+async def test_nor_does_a_second_consent_for_parallel_calls(backend, calendar):
+    call = types.Part.from_function_call(name="calendar", args={})
+    calendar.model = Replies(replies=[[call, copy.deepcopy(call)]])
+    async with two_replicas(backend, calendar) as (a, _):
+        for request in parts_in(await say(a, "hello"), "functionCall")[2:]:
+            await a.post("/run", json=consenting_to(request))
     assert len(calendar.tokens) == 2
 
 

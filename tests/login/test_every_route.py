@@ -265,23 +265,24 @@ async def test_a_trigger_goes_by_its_own_login_only_if_that_names_who_may_call(s
 
 
 @pytest.mark.parametrize(
-    ("peer", "forwarded", "auth", "status"),
+    ("peer", "headers", "auth", "status"),
     [
         ("127.0.0.1", None, None, 200),
-        ("::1", "127.0.0.1", None, 200),
+        ("::1", {"X-Forwarded-For": "127.0.0.1"}, None, 200),
         ("::ffff:127.0.0.1", None, None, 200),
         ("192.0.2.7", None, None, 403),
         ("unknown", None, None, 403),
-        ("127.0.0.1", "127.0.0.1, 192.0.2.7", None, 403),
+        ("127.0.0.1", {"X-Forwarded-For": "127.0.0.1, 192.0.2.7"}, None, 403),
+        ("127.0.0.1", {"X-Real-IP": "192.0.2.7"}, None, 403),
+        ("127.0.0.1", {"Forwarded": "for=192.0.2.7"}, None, 403),
         ("192.0.2.7", None, False, 200),
     ],
 )
-async def test_with_no_login_only_this_machine_is_served(service, peer, forwarded, auth, status):
+async def test_with_no_login_only_this_machine_is_served(service, peer, headers, auth, status):
     """The peer is only a name in the request's scope."""
     app = create_app(agents_dir=AGENTS, service=service, use_local_storage=False, auth=auth)
     app.get("/own")(lambda: "mine")
     transport = httpx.ASGITransport(app, client=(peer, 1))
-    headers = {"X-Forwarded-For": forwarded} if forwarded else {}
     async with httpx.AsyncClient(transport=transport, base_url="http://a", headers=headers) as http:
         replies = [await http.get(path) for path in (f"{USER}/sessions", "/own", "/health")]
     assert [each.status_code for each in replies] == [status, status, 200]

@@ -85,6 +85,8 @@ def test_what_is_no_login_or_no_server_of_ours_is_refused(service):
             app_with(service, **wrong)
     with pytest.raises(TypeError, match="create_app"):
         runs_of(FastAPI(), "bank")
+    with pytest.raises(ValueError, match="no app 'none'"):
+        runs_of(app_with(service), "none")
 
 
 def test_the_schema_declares_the_login_and_the_streams(service, issuer):

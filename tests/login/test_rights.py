@@ -1,5 +1,6 @@
 """What an end user may send to their own session, and what they may read of a failure."""
 
+import asyncio
 import json
 
 import pytest
@@ -11,11 +12,12 @@ from support.login import (
     bank,
     last_call,
     live,
+    parts_in,
     request,
     result_in,
     say,
 )
-from support.serving import blocks_in, event_stream
+from support.serving import blocks_in, event_stream, reaches
 from websockets.exceptions import ConnectionClosed
 
 from redis_sessions import RedisSessionService
@@ -200,6 +202,51 @@ async def test_only_an_operator_reads_an_exceptions_text(callers):
 
     told, _ = await everything_about_a_failure(callers.operator)
     assert [where for where, text in told.items() if "hunter2" not in text] == []
+
+
+@pytest.mark.parametrize("tool", ["sub_tool", "sub_agent", "mcp", "nested"])
+async def test_an_exception_in_a_result_is_no_different(callers, tool):
+    told = (await callers.ada.post("/run_sse", json=request(tool))).text
+    told += (await callers.ada.get(SESSION)).text
+    assert "hunter2" not in told and "Something went wrong" in told
+    assert "hunter2" in (await callers.operator.get(SESSION)).text
+
+
+async def test_a_customer_reads_that_a_call_waits_or_was_rejected(callers):
+    call = await last_call(callers.ada, "refund")
+    await callers.operator.post("/run", json=answering(call, {"confirmed": False}))
+    told = (await callers.ada.get(SESSION)).text
+    assert "requires confirmation" in told and "is rejected" in told and "went wrong" not in told
+
+
+async def test_an_end_user_answers_a_call_once(service, callers):
+    ada, key = callers.ada, {"Idempotency-Key": "k"}
+    answer = answering(await last_call(ada, "pick_file"), {"file": "a"})
+    async with service.turn(**BANK):  # so that both are accepted before either is stored
+        first = await ada.post(f"{SESSION}/runs", json=answer, headers=key)
+        second = asyncio.create_task(ada.post("/run", json=answer))
+        await reaches(ada, "succeeded", "queued", "queued", session=SESSION)
+    later = [await second, await ada.post(f"{SESSION}/runs", json=answer)]
+    later.append(await ada.post("/run", json=answer, headers={"Idempotency-Key": "other"}))
+    assert set(map(refusal_in, later)) == {"This call has already been answered"}
+    retry = await ada.post(f"{SESSION}/runs", json=answer, headers=key)
+    assert (retry.json()["id"], retry.json()["status"]) == (first.json()["id"], "succeeded")
+    assert len(parts_in((await ada.get(SESSION)).json()["events"], "functionResponse")) == 1
+
+
+async def test_a_wildcard_reaches_no_secret(service, issuer):
+    async with bank(service, issuer, client_state=["*", "secret:pin"]) as nobody:
+        for key, status in ("user:secret:credential:a", 403), ("secret:pin", 200), ("a", 200):
+            reply = await nobody.ada.patch(SESSION, json={"stateDelta": {key: 1}})
+            assert reply.status_code == status
+
+
+async def test_an_end_user_stores_nothing_under_an_app_that_is_not_served(service, callers):
+    elsewhere = SESSION.replace("bank", "none")
+    file = {"filename": "note", "artifact": {"text": "hello"}}
+    for path, body in (elsewhere, {}), (f"{elsewhere}/artifacts", file):
+        reply = await callers.ada.post(path, json=body)
+        assert (reply.status_code, reply.json()) == (404, {"detail": "There is no such app"})
 
 
 async def test_a_failure_on_run_and_on_a_sessions_stream(callers):

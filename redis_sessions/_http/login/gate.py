@@ -86,6 +86,11 @@ class Gate:
             if not caller.is_operator:
                 _check_address(access, connection, caller)
                 admitted.enter_context(self._counting(access, caller))
+                if scope.get("method") == "POST" and (
+                    app := connection.path_params.get("app_name")
+                ):
+                    # A 404, or they could store data under a name that nobody would think to erase.
+                    await _adk_server.plain_runner(self._replica.adk, app)
                 if scope["type"] == "websocket":
                     receive = functools.partial(self._checked_frame, connection, receive, send)
             await expiry.serve_until_expiry(route, caller, scope, receive, send)
@@ -137,7 +142,9 @@ class Gate:
 
     async def _check(self, connection: HTTPConnection, fields: dict[str, Any]) -> None:
         default = {"app_name": self._replica.adk.default_app_name or ""}
-        await self._replica.rights.check(connection.scope[CALLER], default | fields)
+        has_key = connection.scope["type"] == "http" and "idempotency-key" in connection.headers
+        caller = connection.scope[CALLER]
+        await self._replica.rights.check(caller, default | fields, may_be_retry=has_key)
 
 
 def _check_address(access: Access, connection: HTTPConnection, caller: Caller) -> None:

@@ -35,6 +35,8 @@ class LoopbackMiddleware:
 def _is_from_this_machine(scope: Scope) -> bool:
     """A proxy on this machine names its own peer. A Unix socket has no address."""
     peer = (scope.get("client") or [None])[0]
-    forwarded = Headers(scope=scope).getlist("x-forwarded-for")
+    if "forwarded" in (headers := Headers(scope=scope)):
+        return False
+    forwarded = headers.getlist("x-forwarded-for") + headers.getlist("x-real-ip")
     hosts = [host.strip() for each in forwarded for host in each.split(",")]
     return all(map(is_loopback, hosts)) and (not peer or peer == _TEST_CLIENT or is_loopback(peer))

@@ -16,4 +16,4 @@ def forbidden(what: str, flag: str = "") -> HTTPException:
 
 
 def not_yours() -> HTTPException:
-    return forbidden("reach another user's data")
+    return forbidden("use another user id than the one that they have logged in with")

@@ -14,7 +14,11 @@ from pydantic.alias_generators import to_camel
 
 from ... import _adk
 from ..._common.caller import Caller
+from ..._runs.model import AlreadyAnsweredError
+from ..._runs.observer import FAILED_CALLS_KEY
 from ..._runs.recovery.trail import STATUS_KEY
+from ..._sessions.open_calls import has_been_answered
+from ..._state.secrets import is_secret
 from .refusals import forbidden, not_yours
 
 _FREE_FIELDS = frozenset(
@@ -45,8 +49,13 @@ class Rights:
         self._client_state = _globs("client_state", client_state)
         self._client_tools = _globs("client_tools", client_tools)
 
-    async def check(self, caller: Caller, fields: Mapping[str, Any]) -> None:
-        """`fields` are those of a request's path and body, or of a WebSocket's query and frame."""
+    async def check(
+        self, caller: Caller, fields: Mapping[str, Any], *, may_be_retry: bool = False
+    ) -> None:
+        """`fields` are those of a request's path and body, or of a WebSocket's query and frame.
+
+        If it `may_be_retry`, its run is left to refuse an answer that has been given before.
+        """
         answers: list[types.FunctionResponse] = []
         for name, value in fields.items():
             match name:
@@ -68,17 +77,23 @@ class Rights:
         if "invocation_id" in fields and not answers:  # its tools might run again
             raise forbidden("resume an invocation without answering one of its calls")
         if answers:
-            await self._check_answers(answers, fields["app_name"], caller, fields["session_id"])
+            events = await self._check_answers(
+                answers, fields["app_name"], caller, fields["session_id"]
+            )
+            if not may_be_retry and any(has_been_answered(each.id, events) for each in answers):
+                raise HTTPException(403, str(AlreadyAnsweredError()))
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
         for key in state:
-            if not _matches(key, self._client_state):
+            # A wildcard does not reach a secret, such as the token that a tool will use.
+            is_listed = key in self._client_state
+            if not is_listed and (is_secret(key, None) or not _matches(key, self._client_state)):
                 raise forbidden(f"write the state key {_shown(key)}", "--client-state")
 
     async def _check_answers(
         self, answers: list[types.FunctionResponse], app: str, caller: Caller, session_id: str
-    ) -> None:
-        """By the stored call, as ADK goes by an answer's id, whatever its name."""
+    ) -> list[Event]:
+        """By the stored call, as ADK goes by an answer's id. Gives the session's events."""
         for answer in answers:
             if answer.name not in (_adk.CONFIRMATION_CALL, _adk.CREDENTIAL_CALL):
                 self._check_tool(answer.name or "")
@@ -86,16 +101,17 @@ class Rights:
             app_name=app, user_id=caller.user_id, session_id=session_id
         )
         calls_by_id: dict[str | None, list[tuple[Event, types.FunctionCall]]] = {}
-        for event in session.events if session else ():
+        for event in (events := session.events if session else []):
             for call in event.get_function_calls():
                 calls_by_id.setdefault(call.id, []).append((event, call))
         for answer in answers:
             calls = calls_by_id.get(answer.id, [])
             if not calls or not all(_waits_for(answer, *each) for each in calls):
-                raise forbidden("answer a call that does not wait for an answer")
+                raise forbidden("give a result for an id and a name that no waiting call has")
             for _, call in calls:
                 if call.name == _adk.CONFIRMATION_CALL:
                     self._check_tool((call.args or {})["originalFunctionCall"]["name"])
+        return events
 
     def _check_tool(self, name: str) -> None:
         if not _matches(name, self._client_tools):
@@ -127,7 +143,7 @@ def _check_file(part: types.Part, app: str, caller: Caller) -> None:
 def _check_metadata(metadata: Mapping[str, Any]) -> None:
     """ADK copies it to the agent's events, where it keeps such things as a remote agent's task."""
     for key in metadata:
-        if key == STATUS_KEY or key.startswith(_adk.METADATA_PREFIXES):
+        if key in (STATUS_KEY, FAILED_CALLS_KEY) or key.startswith(_adk.METADATA_PREFIXES):
             raise forbidden(f"send the customMetadata key {_shown(key)}")
 
 

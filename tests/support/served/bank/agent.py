@@ -7,7 +7,7 @@ from pathlib import Path
 from google.adk.agents import LlmAgent
 from google.adk.events import Event
 from google.adk.models import BaseLlm, LlmResponse
-from google.adk.tools import FunctionTool, LongRunningFunctionTool
+from google.adk.tools import AgentTool, FunctionTool, LongRunningFunctionTool
 from google.genai import types
 
 from redis_sessions import RedisSessionsError, current_caller
@@ -58,12 +58,29 @@ def stumble():
     return {"error": f"Tool execution failed: GET /v1?key={KEY}", "status": "failed"}
 
 
+def mcp():
+    return {"content": [{"type": "text", "text": f"Error executing tool: {KEY}"}], "isError": True}
+
+
+def nested():
+    return {"rows": [{"error": {"url": KEY}}]}
+
+
+class BrokenModel(BaseLlm):
+    async def generate_content_async(self, llm_request, stream=False):
+        if self.model == "raises":
+            boom()
+        yield LlmResponse(error_code="401", error_message=f"GET /v1?key={KEY} failed")
+
+
 class Model(BaseLlm):
     model: str = "bank"
 
     async def generate_content_async(self, llm_request, stream=False):
         name, _, argument = (llm_request.contents[-1].parts[0].text or "").partition(" ")
         call = types.Part.from_function_call(name=name, args={"argument": argument})
+        if name.startswith("sub_"):
+            call.function_call.args = {"request": "go"}
         yield LlmResponse(
             content=types.ModelContent(call if name in llm_request.tools_dict else "done")
         )
@@ -81,8 +98,10 @@ class Bank(LlmAgent):
 root_agent = Bank(
     name="bank",
     model=Model(),
+    sub_agents=[LlmAgent(name="sub_agent", model=BrokenModel(model="raises"), mode="single_turn")],
     tools=[
-        *(whoami, wait, announce, boom, stumble),
+        *(whoami, wait, announce, boom, stumble, mcp, nested),
+        AgentTool(LlmAgent(name="sub_tool", model=BrokenModel(model="fails"))),
         *(FunctionTool(each, require_confirmation=True) for each in (refund, confirm_address)),
         *map(LongRunningFunctionTool, (export, pick_file)),
     ],
