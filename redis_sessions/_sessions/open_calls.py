@@ -160,18 +160,13 @@ def asked_about(request: types.FunctionCall) -> str | None:
 
 
 def has_been_answered(call_id: str | None, events: Sequence[Event]) -> bool:
-    """By a message. One login serves parallel calls, so it is enough that its tool has gone on."""
-    tool, has_message_come, is_answered = None, False, False
-    for event in events:
-        has_message_come |= (is_message := event.author == "user")
-        ids = {each.id for each in event.get_function_responses()}
-        is_answered |= is_message and call_id in ids
-        is_answered |= has_message_come and tool is not None and tool in ids
-        for call in event.get_function_calls():
-            if call.id == call_id:  # a model may use an id again
-                tool = asked_about(call) if call.name == _adk.CREDENTIAL_CALL else None
-                has_message_come = is_answered = False
-    return is_answered
+    """By a message, since the last call with that id. A model may use an id again."""
+    for event in reversed(events):
+        if event.author == "user" and call_id in {r.id for r in event.get_function_responses()}:
+            return True
+        if call_id in {call.id for call in event.get_function_calls()}:
+            break
+    return False
 
 
 def _unanswered(events: dict[int, Event]) -> list[tuple[int, Call]]:

@@ -14,9 +14,7 @@ from google.adk.auth import AuthConfig, AuthCredential, OAuth2Auth
 from google.adk.cli.utils.base_agent_loader import BaseAgentLoader
 from google.adk.sessions import Session
 from google.adk.tools.authenticated_function_tool import AuthenticatedFunctionTool
-from google.genai import types
 from support import dumps
-from support.agents import Replies
 from support.cli import cli
 from support.helpers import eventually
 from support.login import SESSION, USER, answering, bank, last_call, parts_in, result_in, say
@@ -44,7 +42,7 @@ class Calendar(BaseAgentLoader):
     """The bank with one tool, which notes each access token that it is given."""
 
     def __init__(self, issuer):
-        self.issuer, self.model, self.tokens = issuer, Model(), []
+        self.issuer, self.tokens = issuer, []
 
     def list_agents(self):
         return ["bank"]
@@ -55,7 +53,7 @@ class Calendar(BaseAgentLoader):
             return {"free": True}
 
         tool = AuthenticatedFunctionTool(func=calendar, auth_config=config_for(self.issuer.url))
-        return LlmAgent(name="bank", model=self.model, tools=[tool])
+        return LlmAgent(name="bank", model=Model(), tools=[tool])
 
 
 @pytest.fixture
@@ -110,15 +108,6 @@ async def test_a_consent_that_is_sent_again_runs_no_tool_again(backend, calendar
         replies = await asyncio.gather(*(each.post("/run", json=answer) for each in (a, b, a)))
     assert sorted(each.status_code for each in replies) == [200, 403, 403]
     assert calendar.tokens == ["access-1"]
-
-
-async def test_nor_does_a_second_consent_for_parallel_calls(backend, calendar):
-    call = types.Part.from_function_call(name="calendar", args={})
-    calendar.model = Replies(replies=[[call, copy.deepcopy(call)]])
-    async with two_replicas(backend, calendar) as (a, _):
-        for request in parts_in(await say(a, "hello"), "functionCall")[2:]:
-            await a.post("/run", json=consenting_to(request))
-    assert len(calendar.tokens) == 2
 
 
 async def test_a_credential_is_in_no_reply_and_no_export(backend, calendar):
