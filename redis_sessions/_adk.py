@@ -54,8 +54,8 @@ BOOKKEEPING_PREFIXES = (
 )
 BOOKKEEPING_SUFFIX = ":pending_delta"
 """These two are of the state keys that its tools and plugins keep for themselves."""
-METADATA_PREFIXES = "__adk_internal_", "adk:", "a2a:"
-"""Of the keys that it keeps in an event's `custom_metadata`."""
+METADATA_PREFIXES = "__adk_internal_", "adk:", "a2a:", "adkFile", "file_uri"
+"""Of the keys that it keeps in the `custom_metadata` of an event, or of a file in Cloud Storage."""
 LOCAL_SERVICES = {
     "InMemoryArtifactService": "in this process",
     "InMemoryMemoryService": "in this process",

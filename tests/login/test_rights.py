@@ -109,6 +109,8 @@ async def test_a_file_refers_only_to_its_owners_files(callers):
     own = f"artifact:/{SESSION}/artifacts/note/versions/0"
     for uri in own.replace("ada", "bob"), own.replace("bank", "gated"), "gs://payroll/all.csv":
         refusal_in(await save(uri))
+    in_metadata = {"filename": "a", "artifact": {"text": ""}, "customMetadata": {"adkFileUri": own}}
+    refusal_in(await callers.ada.post(f"{SESSION}/artifacts", json=in_metadata))
     for uri in None, own:
         (await save(uri)).raise_for_status()
     assert (await callers.ada.get(f"{SESSION}/artifacts/link")).json() == {"text": "mine"}
