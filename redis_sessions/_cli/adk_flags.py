@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 from google.genai import types
 
+from .shell import with_options
+
 if TYPE_CHECKING:
     from google.adk.cli.utils.base_agent_loader import BaseAgentLoader
 
@@ -97,9 +99,7 @@ def adk_flags(command: Command) -> Command:
         _list("--enable-features", "NAME", "Turn features of ADK on."),
         _list("--disable-features", "NAME", "Turn features of ADK off."),
     ]
-    for flag in reversed(flags):
-        command = flag(command)
-    return command
+    return with_options(command, flags)
 
 
 def apply_flags(agents_dir: Path, flags: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import click
 
 from .._common.addresses import is_loopback
 from .._runs.model import MAX_PER_USER
+from .shell import with_options
 
 if TYPE_CHECKING:
     from ..server import JwtAuth
@@ -64,9 +65,7 @@ def login_options(command: F) -> F:
             "--no-auth", is_flag=True, help="Serve anyone: something in front checks callers."
         ),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+    return with_options(command, options)
 
 
 def take_auth(flags: dict[str, Any], host: str) -> "JwtAuth | Literal[False] | None":

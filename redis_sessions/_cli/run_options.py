@@ -6,6 +6,7 @@ from typing import Any, TypeVar, get_args
 import click
 
 from .._runs.model import MAX_RUNS, OnBusy
+from .shell import with_options
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -55,6 +56,4 @@ def run_options(command: F) -> F:
             help="Run synchronous tools in a pool of so many threads.",
         ),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+    return with_options(command, options)

@@ -6,7 +6,7 @@ import functools
 import logging
 import re
 import warnings
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -33,6 +33,14 @@ archive_option = click.option(
 )
 dry_run_option = click.option("--dry-run", is_flag=True, help="Report, and write nothing.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def with_options(command: T, options: Sequence[Callable[[T], T]]) -> T:
+    """Its help lists them in this order."""
+    for option in reversed(options):
+        command = option(command)
+    return command
+
 
 _LOGIN_IN_URL = re.compile(r"(?<=:/)(/?)\S*(?=@)|(?<=password=)[^\s&]+")
 

@@ -1,6 +1,6 @@
 """The stated limits, and the checks on ids that every call starts with."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from .errors import LimitExceededError
@@ -32,6 +32,13 @@ def check_name(what: str, name: object) -> str:
     if size > MAX_NAME_BYTES:
         raise LimitExceededError(f"{what} is longer than the limit of {MAX_NAME_BYTES} bytes")
     return name
+
+
+def check_globs(what: str, given: Iterable[str]) -> tuple[str, ...]:
+    globs = tuple(given)
+    if isinstance(given, str) or not all(isinstance(each, str) for each in globs):
+        raise TypeError(f"{what} must be a list of names or globs")
+    return globs
 
 
 def check_key_count(count: int) -> None:

@@ -11,6 +11,7 @@ from google.adk.events import Event
 from google.adk.runners import Runner
 
 from .._common.errors import WriteError
+from .._common.limits import check_globs
 from .._common.options import seconds, wait_seconds
 from .._sessions.compacted.config import skipping_compacted
 
@@ -128,9 +129,7 @@ class Settings(NamedTuple):
 
     @classmethod
     def checked(cls, repeatable_tools: Iterable[str], **durations: float | timedelta) -> "Settings":
-        globs = tuple(repeatable_tools)
-        if isinstance(repeatable_tools, str) or not all(isinstance(each, str) for each in globs):
-            raise TypeError("repeatable_tools must be a list of names or globs")
+        globs = check_globs("repeatable_tools", repeatable_tools)
         given: dict[str, Any] = {
             name: (wait_seconds if name == "shutdown_grace" else seconds)(name, duration)
             for name, duration in durations.items()

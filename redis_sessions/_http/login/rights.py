@@ -14,6 +14,7 @@ from pydantic.alias_generators import to_camel
 
 from ... import _adk
 from ..._common.caller import Caller
+from ..._common.limits import check_globs
 from ..._runs.model import AlreadyAnsweredError
 from ..._runs.observer import FAILED_CALLS_KEY
 from ..._runs.recovery.trail import STATUS_KEY
@@ -46,8 +47,8 @@ class Rights:
         self, sessions: BaseSessionService, client_state: Iterable[str], client_tools: Iterable[str]
     ) -> None:
         self._sessions = sessions
-        self._client_state = _globs("client_state", client_state)
-        self._client_tools = _globs("client_tools", client_tools)
+        self._client_state = check_globs("client_state", client_state)
+        self._client_tools = check_globs("client_tools", client_tools)
 
     async def check(
         self, caller: Caller, fields: Mapping[str, Any], *, may_be_retry: bool = False
@@ -159,13 +160,6 @@ def _forbidden_part(field: str) -> HTTPException:
 def _waits_for(answer: types.FunctionResponse, event: Event, call: types.FunctionCall) -> bool:
     is_waiting = call.name in _adk.REQUEST_CALLS or call.id in (event.long_running_tool_ids or ())
     return is_waiting and call.name == answer.name
-
-
-def _globs(what: str, given: Iterable[str]) -> tuple[str, ...]:
-    globs = tuple(given)
-    if isinstance(given, str) or not all(isinstance(each, str) for each in globs):
-        raise TypeError(f"{what} must be a list of names or globs")
-    return globs
 
 
 def _matches(name: str, globs: Iterable[str]) -> bool:
