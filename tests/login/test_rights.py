@@ -176,6 +176,13 @@ async def test_each_frame_of_a_live_call_is_checked(service, callers):
                 await socket.recv()
 
 
+async def test_a_frame_with_too_many_items_is_refused_before_it_is_parsed(callers):
+    async with live(callers.ada) as socket:
+        await socket.send(json.dumps({"state_delta": {"app:news": [[]] * (2**20 + 1)}}))
+        with pytest.raises(ConnectionClosed, match="1009"):
+            await socket.recv()
+
+
 async def everything_about_a_failure(client):
     """Each way to hear of it, with the id of the run."""
     reply = await client.post("/run_sse", json=request("boom"))

@@ -14,7 +14,7 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ... import _adk_server
-from ..._common.caller import Caller, act_for
+from ..._common.caller import Caller, act_for, is_end_user
 from ..replica import Replica
 from ..scope_keys import CALLER
 from . import expiry, tokens
@@ -44,8 +44,10 @@ class Gate:
         tokens.keep_out_of_logs(self.header)
 
     def check_bodies(self, app: FastAPI) -> None:
-        """As FastAPI has parsed them, so that we see exactly what the handler would."""
+        """As FastAPI has parsed them, so that we see what the handler would. And frames."""
         for route in list(app.routes):
+            if method_of(route) == "WEBSOCKET":
+                _adk_server.wrap_requests(route, self._check_frames)
             if access_to(route) in _OWNERS and (body := getattr(route, "body_field", None)):
                 check = functools.partial(self._check_body, body.name)
                 _adk_server.wrap_route(app, method_of(route), vars(route)["path"], check)
@@ -91,8 +93,6 @@ class Gate:
                 ):
                     # A 404, or they could store data under a name that nobody would think to erase.
                     await _adk_server.plain_runner(self._replica.adk, app)
-                if scope["type"] == "websocket":
-                    receive = functools.partial(self._checked_frame, connection, receive, send)
             await expiry.serve_until_expiry(route, caller, scope, receive, send)
 
     @contextlib.contextmanager
@@ -123,6 +123,13 @@ class Gate:
             if hasattr(body, "new_message") and not (body.new_message and body.new_message.parts):
                 raise forbidden("start a run with no message")
         return await serve()
+
+    async def _check_frames(
+        self, route: ASGIApp, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        if scope["type"] == "websocket" and is_end_user(scope.get(CALLER)):
+            receive = functools.partial(self._checked_frame, HTTPConnection(scope), receive, send)
+        await route(scope, receive, send)
 
     async def _checked_frame(
         self, connection: HTTPConnection, receive: Receive, send: Send
