@@ -31,6 +31,10 @@ class RunRequest:
     invocation_id: str | None = None
     caller: Caller | None = None
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.caller, Caller | None):
+            raise TypeError(f"caller must be a Caller, not {type(self.caller).__name__}")
+
     def for_runner(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "caller"}
 
@@ -41,8 +45,6 @@ class RunRequest:
             raise TypeError(f"new_message must be a google.genai.types.Content, not {kind}")
         if not isinstance(self.run_config, RunConfig | None):
             raise TypeError(f"run_config must be a RunConfig, not {type(self.run_config).__name__}")
-        if not isinstance(self.caller, Caller | None):
-            raise TypeError(f"caller must be a Caller, not {type(self.caller).__name__}")
         if self.invocation_id is not None:
             check_name("invocation_id", self.invocation_id)
         delta, config = storable(self.state_delta or {}, max_bytes), _stored_form(self.run_config)

@@ -89,6 +89,14 @@ def test_what_is_no_login_or_no_server_of_ours_is_refused(service):
         runs_of(app_with(service), "none")
 
 
+async def test_what_is_no_caller_starts_no_run(service):
+    runs, message = runs_of(app_with(service), "bank"), types.UserContent("hello")
+    with pytest.raises(TypeError, match="caller must be a Caller"):
+        await runs.start(
+            user_id="ada", session_id="s1", new_message=message, caller="ada", idempotency_key="k"
+        )
+
+
 def test_the_schema_declares_the_login_and_the_streams(service, issuer):
     schema = app_with(service, auth=jwt_auth(issuer)).openapi()
     assert schema["components"]["securitySchemes"]["login"] == {"type": "http", "scheme": "bearer"}
