@@ -27,7 +27,7 @@ from ._http.login.rights import Rights
 from ._http.login.schema import declare_login
 from ._http.middleware import RequestMiddleware
 from ._http.own_routes import lend_to_own_routes, require_caller, runs_of
-from ._http.redaction import RedactionMiddleware
+from ._http.redaction import RedactionMiddleware, mark_for_redaction
 from ._http.replica import OnDisconnect, Replica
 from ._http.run_routes import add_run_routes
 from ._http.runner import lend_runners
@@ -194,5 +194,6 @@ def _guard_routes(app: FastAPI, gate: Gate | None, limits: SizeLimits) -> None:
         declare_login(app, gate.header)
     for route in app.routes:
         _adk_server.wrap_requests(route, limits.serve)
+        _adk_server.wrap_requests(route, mark_for_redaction)
     if gate:
         gate.guard(app)

@@ -54,9 +54,10 @@ def _plain_event(event: dict[str, Any], sentence: str) -> dict[str, Any]:
 def _plain_part(part: dict[str, Any], failed_calls: object, sentence: str) -> dict[str, Any]:
     match part:
         case {"functionResponse": {"response": dict(result)} as response}:
+            text = result.get("result")
             has_failed = (
                 (isinstance(failed_calls, list) and response.get("id") in failed_calls)
-                or str(result.get("result")).startswith(_adk.EXCEPTION_PREFIXES)
+                or (isinstance(text, str) and text.startswith(_adk.EXCEPTION_PREFIXES))
                 or result.get("isError") is True  # from an MCP server
             )
             plain = {"error": sentence} if has_failed else _plain_result(result, sentence)

@@ -65,6 +65,11 @@ class RedactionMiddleware:
         await self._app(scope, receive, send_on)
 
 
+async def mark_for_redaction(route: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    scope[IS_OURS] = True
+    await route(scope, receive, send)
+
+
 def _each_line(change: Callable[[bytes], bytes], chunk: bytes) -> bytes:
     """Of Server-Sent Events, or of JSON Lines."""
     lines = []

@@ -22,6 +22,7 @@ from .._sessions.compacted.config import for_app_of
 from .._store.keys import Owner
 from . import error_text, following
 from .errors import REFUSALS, status_of, told
+from .login.rights import fields_in
 from .replica import Replica
 from .shutdown import ShuttingDownError
 
@@ -83,7 +84,7 @@ class _ServedRunner(Runner):
         asked = request.for_runner() | {"run_config": None}  # ADK's executor builds that
         fields = dict(zip(("app_name", "user_id", "session_id"), owner.ids, strict=True))
         try:
-            await self._replica.rights.check(request.caller, fields | _given(asked))
+            await self._replica.rights.check(request.caller, fields | fields_in(asked.items()))
             async with contextlib.aclosing(self._turn(owner, request)) as events:
                 async for event in events:
                     yield event
@@ -124,10 +125,6 @@ class _ServedRunner(Runner):
 
     async def rewind_async(self, **arguments: Any) -> None:
         await self.plain.rewind_async(**arguments)
-
-
-def _given(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if value}
 
 
 def _plain(event: Event, run_id: str) -> Event:

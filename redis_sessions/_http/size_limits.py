@@ -6,7 +6,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .._common.errors import LimitExceededError
 from .item_count import ItemCount
-from .scope_keys import IS_OURS
 
 _LEAST_BODY_LIMIT = 32 * 2**20
 _TOO_BIG = 1009
@@ -19,7 +18,6 @@ class SizeLimits:
         self._max_body_bytes = max(_LEAST_BODY_LIMIT, 4 * max_content_bytes)
 
     async def serve(self, route: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[IS_OURS] = True
         if scope.get("method") == "GET":
             return await route(scope, receive, send)
         limited = self._with_body_limit if scope["type"] == "http" else self._with_message_limit

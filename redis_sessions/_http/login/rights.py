@@ -9,7 +9,6 @@ from google.adk.artifacts.artifact_util import parse_artifact_uri
 from google.adk.events import Event
 from google.adk.sessions import BaseSessionService
 from google.genai import types
-from pydantic import BaseModel
 from pydantic.alias_generators import to_camel
 
 from ... import _adk
@@ -35,8 +34,8 @@ _FREE_IN_A_PART = frozenset(
 _SHOWN_CHARACTERS = 40  # a WebSocket's reason for closing is short
 
 
-def fields_in(body: BaseModel) -> dict[str, Any]:
-    """Those that say something. Clients send null or an empty value for the others."""
+def fields_in(body: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Those of a model that say something. Clients send null or an empty value for the others."""
     return {name: value for name, value in body if value or name in ("user_id", "session_id")}
 
 
