@@ -51,7 +51,7 @@ end
 
 -- Makes the session listed as `member` expire at `moment`, or never.
 function expiry.set(member, moment)
-  for _, key in ipairs({ keys.head, keys.session_state, keys.events, keys.digests }) do
+  for _, key in ipairs({ keys.head, keys.session_state, keys.events, keys.digests, keys.tasks }) do
     expire(key, moment)
   end
   expiry.of_artifacts(member, moment)

@@ -3,7 +3,7 @@
 -- run takes the turn at once, unless it may begin only on a replica whose caller is still there.
 -- Owner:   a session
 -- Replies: {ok, run, its claim or {}, 1 if there is an orphan} | {repeated, run, the same}
---          | {other_body} | {busy, the same} | {full, the same} | {missing}
+--          | {other_body} | {busy, the same} | {full, the same} | {missing} | {task_refuses}
 local claim = require 'runs/lib/claim'
 local keyring = require 'lib/keyring'
 local ledger = require 'runs/lib/ledger'
@@ -24,6 +24,9 @@ if earlier then
   ledger.store(earlier) -- gives WAIT a write to wait for
   return { 'repeated', ledger.reply(earlier), ledger.has_orphan() }
 end
+
+refusal = args.task and require('tasks/lib/record').refusal(args.task)
+if refusal then return refusal end
 
 local unfinished, ahead = ledger.unfinished(), 0
 -- An answer to a call is no message that a correction replaces, and may never come again.
@@ -54,6 +57,7 @@ local run = {
   can_move = args.can_move, can_start_elsewhere = args.can_start_elsewhere, written = 0,
   is_answer = args.is_answer, replication_id = rollback.replication_id(),
 }
+if args.task then require('tasks/lib/record').add_turn(run, args.task, args.run_keys.member) end
 local has_turn = is_free and args.can_start_elsewhere and claim.try(run)
 header.queue = header.queue .. ' ' .. call.digits(run.number)
 ledger.store(run)

@@ -15,7 +15,7 @@ if args.has_closed_calls then redis.call('HDEL', keys.head, 'open_since') end
 run.invocation_id = args.invocation_id or run.invocation_id
 run.error_types = args.error_types[1] and args.error_types
 if ledger.header.frame < args.last_frame then frames.close_for_holder(run) end
-ending.finish(run, args.status, args.error)
+ending.finish(run, args.status, args.error, args.task_result)
 ledger.save()
 turn.wake('status')
 request.conclude('ok')

@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- Reads one run by its id, or a page of runs, newest first.
+-- Reads one run by its id or its key, or a page of runs, newest first.
 -- Owner:   a session
 -- Replies: {ok, runs, 1 if there is an orphan} | {missing} if there is no such session
 local ledger = require 'runs/lib/ledger'
@@ -10,8 +10,8 @@ local header, found = ledger.header, {}
 local function add(run)
   found[#found + 1] = run and ledger.reply(run) or nil
 end
-if args.id then
-  add(ledger.find('id:' .. args.id))
+if args.name then
+  add(ledger.find(args.name))
 elseif header then
   for number = math.min(header.count, (args.before or math.huge) - 1), header.oldest, -1 do
     if #found == args.limit then break end

@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- Deletes a session, or what is left of one, with its artifacts and its runs.
+-- Deletes a session, or what is left of one, with its artifacts, its runs and its tasks.
 -- It also erases its values from the user's feed.
 -- Owner:   a session
 -- Replies: {ok, the partition's store id if it has ever archived, or ''} | {turn_lost}
@@ -23,7 +23,7 @@ if retention.clear_session() or was_in_feed then
     args.write_id)
 end
 expiry.unlist(args.member)
-redis.call('UNLINK', keys.session_artifacts)
+redis.call('UNLINK', keys.session_artifacts, keys.tasks)
 local had_runs = redis.call('UNLINK', args.run_keys.runs, args.run_keys.frames) > 0
 attachments.unlist(keys.sessions_with_artifacts, args.member)
 redis.call('ZREM', args.run_keys.user_index, args.member)

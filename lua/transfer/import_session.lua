@@ -41,6 +41,10 @@ else
   retention.clear_session()
 end
 redis.call('HDEL', keys.head, 'archived', 'archiving')
+redis.call('UNLINK', keys.tasks)
+for _, task in ipairs(args.tasks) do
+  redis.call('HSET', keys.tasks, 'member', args.member, task.id, task.record)
+end
 call.record_layout()
 keyring.record()
 state.check(args.changes)

@@ -185,13 +185,15 @@ async def _archive(backend: Backend) -> list[Finding]:
 
 
 async def _artifacts_and_memory(backend: Backend, free_bytes: int | None) -> list[Finding]:
-    """Nothing for a store that has no artifacts and no memory."""
+    """Nothing for a store that has no artifacts, no memory and no tasks."""
     client, keys, holders = backend.client, backend.keys, Counter[str]()
     for app in await scan.apps(client, keys):
         async for owner in scan.owners_with(client, keys, app, "artifacts"):
             holders["users" if owner.session is None else "sessions"] += 1
         async for _ in scan.owners_with(client, keys, app, "memory"):
             holders["memory"] += 1
+        async for _ in scan.scan(client, keys.tasks_pattern(app), "hash"):
+            holders["tasks"] += 1
     findings = []
     if holders["sessions"] or holders["users"]:
         found = f"sessions with files: {holders['sessions']:,}, users: {holders['users']:,}"
@@ -202,6 +204,8 @@ async def _artifacts_and_memory(backend: Backend, free_bytes: int | None) -> lis
             findings.append(Finding("artifacts", "ok", found))
     if holders["memory"]:
         findings.append(Finding("memories", "ok", f"users with memories: {holders['memory']:,}"))
+    if holders["tasks"]:
+        findings.append(Finding("tasks", "ok", f"sessions with A2A tasks: {holders['tasks']:,}"))
     return findings
 
 

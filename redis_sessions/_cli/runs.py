@@ -93,7 +93,7 @@ async def _list(
     if as_json:
         print_json([_fields(*each) for each in found[:limit]])
     elif found:
-        print_table(_HEADER, [_cells(*each) for each in found[:limit]])
+        _print_runs(found[:limit])
     else:
         say("No unfinished runs." if owner.session is None else f"No runs on {owner}.", stderr=True)
 
@@ -132,7 +132,7 @@ async def _one(client: RunClient, session: Owner, run_id: str, cancel: bool, as_
     if as_json:
         print_json(_fields(session, run))
     else:
-        print_table(_HEADER, [_cells(session, run)])
+        _print_runs([(session, run)])
     if cancel and run.ended_at is None:
         warn("The run has not stopped yet. It will once a replica of its app can act on it.")
     elif cancel and run.status != "cancelled":
@@ -142,6 +142,13 @@ async def _one(client: RunClient, session: Owner, run_id: str, cancel: bool, as_
 def _fields(session: Owner, run: Run) -> dict[str, Any]:
     ids = {"app_name": session.app, "user_id": session.user, "session_id": session.session}
     return ids | dataclasses.asdict(run)
+
+
+def _print_runs(found: list[tuple[Owner, Run]]) -> None:
+    if any(run.task_id for _, run in found):
+        print_table([*_HEADER, "Task"], [[*_cells(s, run), run.task_id or ""] for s, run in found])
+    else:
+        print_table(_HEADER, [_cells(*each) for each in found])
 
 
 def _cells(session: Owner, run: Run) -> list[str]:

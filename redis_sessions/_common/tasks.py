@@ -5,7 +5,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 logger = logging.getLogger("redis_sessions")
@@ -56,6 +56,25 @@ def alongside(work: Callable[[], Awaitable[None]], name: str) -> Iterator[None]:
         yield
     finally:
         task.cancel()
+
+
+@contextlib.asynccontextmanager
+async def ended_by(watch: Callable[[], Awaitable[Exception]], name: str) -> AsyncIterator[None]:
+    """Supervises `watch` likewise. If that returns an error, the block ends with it."""
+    errors = list[Exception]()
+
+    async def end_block() -> None:
+        errors.append(await watch())
+        timeout.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as timeout:
+            with alongside(end_block, name):
+                yield
+    except TimeoutError:
+        if timeout.expired():
+            raise errors[0] from None
+        raise
 
 
 async def _restarting(work: Callable[[], Awaitable[None]], name: str) -> None:

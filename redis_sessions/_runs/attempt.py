@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
+from google.adk.agents import RunConfig
 from google.adk.runners import Runner
 
 from .. import _adk
@@ -73,12 +75,13 @@ class Attempt:
             with fence.writing_under(self._backend, self._owner, ticket.token):
                 ending, self.has_ending = await self._reach_ending(), True
                 is_closed = ending.status == "succeeded" or await self._close(ending)
+            has_result = run.task_id and ending.status == "succeeded"
+            result = await self._history.task_result() if has_result else None
             await self._within_run_timeout(self._observer.wait_for_threads)
             with contextlib.suppress(RedisSessionsError):  # a full store must not stop the end
                 await despite_outages(ticket, frames.flush)
-            await despite_outages(
-                ticket, lambda: ticket.end(ending, frames.invocation_id, has_closed_calls=is_closed)
-            )
+            end = functools.partial(ticket.end, has_closed_calls=is_closed, task_result=result)
+            await despite_outages(ticket, lambda: end(ending, frames.invocation_id))
         except TurnLostError:
             raise RunLostError from None
         except asyncio.CancelledError:
@@ -163,8 +166,7 @@ class Attempt:
         self._observer.position = Position(root, callbacks)
         await history.close_earlier_calls()
         if self._claim.is_new:
-            await history.refuse_a_second_answer(request := history.request())
-            return await self._run_agent(runner, request)
+            return await self._begin(runner)
         trail, request = await history.read(), history.request()
         config, can_move = runner.resumability_config, self._claim.can_move
         obstacles = {
@@ -177,9 +179,8 @@ class Attempt:
         for obstacle in (text for text, applies in obstacles.items() if applies):
             raise CannotGoOnError(obstacle)
         if not trail.has_begun:
-            await history.refuse_a_second_answer(request)
             await history.restart([])
-            return await self._run_agent(runner, request)
+            return await self._begin(runner)
         repeatable = self._settings.repeatable_tools
         plan = make_plan(root, callbacks, trail, history.checkpoint(), repeatable)
         self._observer.position = Position(root, callbacks, plan.checkpoint, plan.reentered)
@@ -192,12 +193,23 @@ class Attempt:
         await self._run_agent(resumption.runner, request)
         resumption.check_it_went_to_plan()
 
-    async def _run_agent(self, runner: Runner, request: RunRequest) -> None:
-        request = replace(request, run_config=self._settings.applied(runner, request.run_config))
+    async def _begin(self, runner: Runner) -> None:
+        if first := await self._history.first_request():
+            await self._run_agent(runner, *first)
+
+    async def _run_agent(
+        self, runner: Runner, request: RunRequest, message_metadata: dict[str, Any] | None = None
+    ) -> None:
+        config = self._settings.applied(runner, request.run_config)
+        if message_metadata:  # the observer takes it out again, once the message is stored
+            config = config or RunConfig()
+            metadata = (config.custom_metadata or {}) | message_metadata
+            config = config.model_copy(update={"custom_metadata": metadata})
+        request = replace(request, run_config=config)
         ids: dict[str, Any] = {"user_id": self._owner.user, "session_id": self._owner.session}
         arguments = ids | request.for_runner() | _adk.abort_argument(runner, self._abort)
         observer = self._observer
-        with observer.observing(request.run_config):
+        with observer.observing(request):
             async with contextlib.aclosing(runner.run_async(**arguments)) as events:
                 async for event in events:
                     if observer.failure:

@@ -1,4 +1,4 @@
-"""The calls of the scripts in lua/runs/."""
+"""The calls of the scripts in lua/runs/ and lua/tasks/."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -25,6 +25,22 @@ class Confirmed(NamedTuple):
 
     frames: int
     events: int
+
+
+class TaskMessage(NamedTuple):
+    """It makes a run the next turn of an A2A task."""
+
+    task_id: str
+    id: str | None
+    answers: Sequence[str]
+    """The digests of the ids of the calls that it answers."""
+
+
+class TaskResult(NamedTuple):
+    """How an agent has left its task."""
+
+    outcome: str
+    waits: Sequence[str]
 
 
 class _RunsCall(ScriptCall):
@@ -57,6 +73,7 @@ class AcceptRun(_TicketCall):
     can_move: bool
     can_start_elsewhere: bool
     is_answer: bool
+    task: TaskMessage | None
 
 
 class ClaimRun(_TicketCall):
@@ -124,6 +141,7 @@ class EndRun(_HolderCall):
     last_frame: int
     """The number of the last one that followers in this process have been given."""
     invocation_id: str | None
+    task_result: TaskResult | None
 
 
 class AdoptRun(_RunsCall):
@@ -149,7 +167,8 @@ class CancelRun(_RunsCall):
 
 class ReadRuns(_RunsCall):
     LUA = "runs/read_runs.lua"
-    id: str | None = None
+    name: str | None = None
+    """One run's field in the ledger: "id:" and its id, or "key:" and its key's digest."""
     before: int | None = None
     limit: int = 1
 
@@ -168,3 +187,21 @@ class FindOrphans(ScriptCall):
     SKIPS = ("layout",)  # an adoption checks it
     schedule: Key
     limit: int
+
+
+class ReadTask(ScriptCall):
+    LUA = "tasks/read_task.lua"
+    key: Key
+    id: str
+
+
+class ScanTasks(ScriptCall):
+    LUA = "tasks/scan_tasks.lua"
+    hashes: Sequence[Key]
+    cursor: bytes
+
+
+class CancelTask(ScriptCall):
+    LUA = "tasks/cancel_task.lua"
+    SKIPS = ("types",)
+    id: str

@@ -87,6 +87,22 @@ class RunClient:
                         count, run = watch.status.count, await self.get(owner, run_id) or run
         return run
 
+    async def status_changes(self, owner: Owner) -> AsyncGenerator[None]:
+        """At once, and then whenever one of the session's runs or tasks may have changed."""
+        with self._wakeups.watch(RunStore(self._backend, owner).channel) as watch:
+            while True:
+                count = watch.status.count
+                yield
+                await watch.status.wait(count, CHECK_SECONDS)
+
+    async def wait_for_end(self, owner: Owner, run_id: str) -> Run | None:
+        """None if the run is not known, or no longer."""
+        async with contextlib.aclosing(self.status_changes(owner)) as changes:
+            async for _ in changes:
+                if not (run := await self.get(owner, run_id)) or run.ended_at is not None:
+                    break
+        return run
+
     def _recent(self, session: Owner) -> RecentFrames | None:
         """Only a worker has frames in memory."""
         return None

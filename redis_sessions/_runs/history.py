@@ -1,7 +1,10 @@
 """A run's own reads and writes of its session, before and after those of its agent."""
 
 import contextlib
+import itertools
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any
 
 from google.adk.errors import StaleSessionError
 from google.adk.events import Event
@@ -12,6 +15,8 @@ from .._common.caller import is_end_user
 from .._common.errors import FramesGoneError, RedisSessionsError
 from .._sessions import open_calls
 from .._sessions.service import RedisSessionService
+from . import task_store
+from .calls import TaskResult
 from .closing import Results, UnfinishedText, asks_a_person, stop_events
 from .frames import FrameWriter
 from .model import AlreadyAnsweredError, Ending
@@ -63,11 +68,34 @@ class History:
             await self._append(closing)
             self._has_earlier_calls = False
 
-    async def refuse_a_second_answer(self, request: RunRequest) -> None:
+    async def first_request(self) -> tuple[RunRequest, dict[str, Any]] | None:
+        """For a run that has yet to store its message, and the metadata for that message alone.
+
+        None if a page's earlier request has stored all of it.
+        """
+        request, metadata = self.request(), {}
+        if (page := request.page) and (message := request.new_message):
+            has_grown = self._claim.events_before > page.events_seen
+            is_new = page.not_stored_in((await self.read()).events if has_grown else [])
+            if not (parts := [*itertools.compress(message.parts or (), is_new)]):
+                return None
+            request = replace(request, new_message=message.model_copy(update={"parts": parts}))
+            metadata = page.mark(self._ticket.run_id, is_new)
+        await self._refuse_a_second_answer(request)
+        return request, metadata
+
+    async def task_result(self) -> TaskResult:
+        if self.request().answers:
+            return task_store.result_of((await self.read()).of_its_invocations())
+        reader, before = self._service._reader, self._claim.events_before  # as it may be long
+        own = await despite_outages(
+            self._ticket, lambda: reader.between(self._ticket.owner, before, None)
+        )
+        return task_store.result_of(own or [])
+
+    async def _refuse_a_second_answer(self, request: RunRequest) -> None:
         """Of an end user's. Only with the turn is it certain that no other is on its way."""
-        parts = (request.new_message.parts if request.new_message else None) or []
-        ids = {part.function_response.id for part in parts if part.function_response}
-        if ids and is_end_user(request.caller):
+        if (ids := request.answers) and is_end_user(request.caller):
             events = (await self.read()).events
             if any(open_calls.has_been_answered(each, events) for each in ids):
                 raise AlreadyAnsweredError

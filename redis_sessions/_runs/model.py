@@ -46,6 +46,8 @@ class Run:
     ended_at: float | None
     error: str | None
     """Why it failed or was interrupted."""
+    task_id: str | None = None
+    """The A2A task that it is part of."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

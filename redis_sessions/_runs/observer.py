@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from google.adk.agents import BaseAgent, RunConfig
+from google.adk.agents import BaseAgent
 from google.adk.agents.callback_context import CallbackContext
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.events import Event
@@ -22,15 +22,16 @@ from .._state.records import TEMP_PREFIX
 from .._state.revision import Marker
 from .._state.tracked import TrackedState
 from .._store.types import position_of
+from .failed_calls import FailedCalls
+from .live import LiveCall
+from .page import MESSAGE_KEY, Page, PageTools
 from .recovery.callbacks import Callbacks
 from .recovery.checkpoint import Position
 from .recovery.plan import CannotGoOnError
+from .request import RunRequest
 from .store import digest
 
 _current: ContextVar["Observer | None"] = ContextVar("redis_sessions_observer", default=None)
-
-FAILED_CALLS_KEY = "failed_calls"
-"""In an event's `custom_metadata`, the ids of the calls whose result is an agent's error text."""
 
 
 class Observer:
@@ -46,9 +47,11 @@ class Observer:
         """From `stop`, by id, each result that was not stored. None for one that comes later."""
         self.unfinished_calls: set[str] = set()
         self.is_handing_over = self._is_stopped = False
+        self.page_tools: PageTools | None = None
+        self.failed_calls = FailedCalls()
+        self._page: Page | None = None
         self._store = store
         self._lost_keys: set[str] = set()
-        self._error_texts: list[str] = []
         self._calls: dict[str, asyncio.Task[Any]] = {}
         self._threads: dict[_adk.ThreadCall, asyncio.Task[Any] | None] = {}
 
@@ -62,8 +65,10 @@ class Observer:
         return Callbacks(theirs)
 
     @contextlib.contextmanager
-    def observing(self, config: RunConfig | None) -> Iterator[None]:
-        pool = config and config.tool_thread_pool_config
+    def observing(self, request: RunRequest) -> Iterator[None]:
+        self._page = request.page
+        self.page_tools = PageTools(request.page) if request.page else None
+        pool = request.run_config and request.run_config.tool_thread_pool_config
         _adk.watch_tool_threads(pool.max_workers if pool else None, _note_thread)
         token = _current.set(self)
         try:
@@ -101,6 +106,9 @@ class Observer:
         self.context, self._lost_keys = context, {*self.position.checkpoint.temp_keys}
         if self._lost_keys and isinstance(state := context.session.state, TrackedState):
             state.on_miss = self._check_not_lost
+        if self._page and context.run_config:
+            (context.run_config.custom_metadata or {}).pop(MESSAGE_KEY, None)
+            dict.update(context.session.state, self._page.values)  # as no writer's change
 
     async def note_event(self, event: Event) -> None:
         """Before it is stored."""
@@ -109,16 +117,6 @@ class Observer:
         new = {digest(key) for key in keys if not adk_writes.is_adks_own(key, delta[key])} - known
         known.update(new)
         await self._store_if(bool(new))
-
-    def mark_failed_calls(self, event: Event) -> None:
-        """An AgentTool gives its agent's error as a plain result, which no end user may read."""
-        if event.error_message:
-            self._error_texts.append(event.error_message)
-        responses = event.get_function_responses() if self._error_texts else ()
-        if ids := [
-            r.id for r in responses if (r.response or {}).get("result") in self._error_texts
-        ]:
-            event.custom_metadata = {**(event.custom_metadata or {}), FAILED_CALLS_KEY: ids}
 
     def _check_not_lost(self, key: str | None) -> None:
         """A resumed run may do without the `temp:` keys of earlier attempts until it reads one."""
@@ -149,6 +147,11 @@ def _observer_of(session: Session) -> Observer | None:
     return own if own and own.context and own.context.session is session else None
 
 
+def page_tools_in(session: Session) -> PageTools | None:
+    own = _observer_of(session)
+    return own.page_tools if own else None
+
+
 def _note_thread(call: _adk.ThreadCall) -> _adk.ThreadCall:
     """ADK must not hear that we have dropped a call, or it would cancel those beside it."""
     if not (observer := _current.get()):
@@ -170,7 +173,7 @@ def _note_thread(call: _adk.ThreadCall) -> _adk.ThreadCall:
 
 
 class _Plugin(BasePlugin):
-    """One for each Runner. It does nothing outside a run."""
+    """One for each Runner. It does nothing outside a run or a live call."""
 
     async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
         if (observer := _current.get()) and not observer.context:
@@ -189,6 +192,8 @@ class _Plugin(BasePlugin):
     ) -> None:
         if own := _observer_of(callback_context.session):
             name, branch = callback_context.agent_name, callback_context.branch
+            if own.page_tools and llm_request:
+                own.page_tools.offer(name, llm_request)
             await own._store_if(own.position.begin_work(name, branch))
 
     async def before_tool_callback(
@@ -198,6 +203,8 @@ class _Plugin(BasePlugin):
         if (own := _observer_of(tool_context.session)) and (task := asyncio.current_task()):
             own._calls[tool_context.function_call_id or ""] = task
             await self.before_model_callback(callback_context=tool_context, llm_request=None)
+        elif live := LiveCall.current():
+            await live.refresh(tool_context.session)
 
     async def after_agent_callback(
         self, *, agent: BaseAgent, callback_context: CallbackContext
@@ -214,7 +221,9 @@ class _Plugin(BasePlugin):
     async def on_event_callback(
         self, *, invocation_context: InvocationContext, event: Event
     ) -> None:
-        if observer := _current.get():
-            observer.mark_failed_calls(event)
-        if event.actions.state_delta and (own := _observer_of(invocation_context.session)):
+        if watcher := _current.get() or LiveCall.current():
+            watcher.failed_calls.mark(event)
+        if (own := _observer_of(invocation_context.session)) and own.page_tools:
+            own.page_tools.mark_calls(event)
+        if own and event.actions.state_delta:
             await own.note_event(event)

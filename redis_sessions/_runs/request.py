@@ -14,8 +14,8 @@ from .._codec.values import canonical, pack, plain, unpack
 from .._common.caller import Caller, fields_of
 from .._common.limits import check_name, check_size
 from .._sessions.compacted.config import SkipCompacted
-from .._state.adk_writes import count_results
 from .._state.records import storable
+from .page import Page
 
 # The ids and the role in the message's event, so that a message which passes here is stored too.
 _ADDED_BY_ADK_BYTES = 96
@@ -23,20 +23,27 @@ _ADDED_BY_ADK_BYTES = 96
 
 @dataclass(frozen=True, kw_only=True)
 class RunRequest:
-    """The arguments for `Runner.run_async`, and who asked."""
+    """The arguments for `Runner.run_async`, who asked, and from which page."""
 
     new_message: types.Content | None
     state_delta: dict[str, Any] | None = None
     run_config: RunConfig | None = None
     invocation_id: str | None = None
     caller: Caller | None = None
+    page: Page | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.caller, Caller | None):
             raise TypeError(f"caller must be a Caller, not {type(self.caller).__name__}")
 
     def for_runner(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "caller"}
+        return {n: value for n, value in vars(self).items() if n not in ("caller", "page")}
+
+    @property
+    def answers(self) -> list[str]:
+        """The ids of the calls that its message answers."""
+        parts = (self.new_message.parts if self.new_message else None) or []
+        return [part.function_response.id or "" for part in parts if part.function_response]
 
     def encode(self, max_bytes: int, *, is_encrypted: bool = False) -> "EncodedRequest":
         """Raises for a request that the store would refuse, before any run exists."""
@@ -57,10 +64,13 @@ class RunRequest:
         is_whole = len(delta) == len(self.state_delta or {}) and (
             config is not None or self.run_config is None
         )
-        digest, is_answer = hashlib.blake2b(identity).hexdigest()[:32], count_results(message) > 0
+        digest = hashlib.blake2b(identity).hexdigest()[:32]
+        if self.page:
+            fields.append([page := plain(self.page.model_dump(mode="json", exclude_none=True))])
+            check_size("A page's tools and context", len(pack(page)), max_bytes)
         if self.caller:  # no part of the digest, as a retry may come with a newer token
             fields.append(plain(fields_of(self.caller, with_token=is_encrypted)))
-        return EncodedRequest(pack(fields), digest, is_whole, is_answer)
+        return EncodedRequest(pack(fields), digest, is_whole, self.answers)
 
     def detached(self) -> "RunRequest":
         """A copy, as the caller may change its objects while the run waits, and ADK does too."""
@@ -77,6 +87,7 @@ class RunRequest:
     def decode(cls, packed: bytes) -> "RunRequest":
         document, config, invocation_id, *rest = unpack(packed)
         caller = Caller(**rest.pop()) if rest and isinstance(rest[-1], dict) else None
+        page = Page(**rest.pop()[0]) if rest and isinstance(rest[-1], list) else None
         message = validate(document)
         return cls(
             new_message=message.content,
@@ -84,6 +95,7 @@ class RunRequest:
             run_config=None if config is None else _restored(config, *rest),
             invocation_id=invocation_id,
             caller=caller,
+            page=page,
         )
 
 
@@ -95,8 +107,8 @@ class EncodedRequest:
     digest: str
     is_whole: bool
     """False if `temp:` keys or the run_config stay in this process, so the run cannot move."""
-    is_answer: bool
-    """It answers a call: it is a job's result, an approval or a login."""
+    answers: list[str]
+    """The ids of the calls for which it is a job's result, an approval or a login."""
 
 
 def _stored_form(config: RunConfig | None) -> str | None:

@@ -105,7 +105,13 @@ class RunStore:
         return self.run_from(*outcome.details[0])
 
     async def get(self, run_id: str) -> Run | None:
-        found = self._records(await self.send(calls.ReadRuns(run_keys=self.keys, id=run_id)))
+        return await self._named(f"id:{run_id}")
+
+    async def with_key(self, key: str) -> Run | None:
+        return await self._named(f"key:{digest(key)}")
+
+    async def _named(self, name: str) -> Run | None:
+        found = self._records(await self.send(calls.ReadRuns(run_keys=self.keys, name=name)))
         return self.run_from(*found[0]) if found else None
 
     async def newest(self, limit: int, before: int | None) -> list[tuple[int, Run]]:
@@ -163,6 +169,7 @@ class RunStore:
             started_at=started,
             ended_at=ended,
             error=unpack(self.open(sealed_error)) if sealed_error else None,
+            task_id=fields.get("task"),
         )
 
     def seal_error(self, error: str | None) -> bytes:

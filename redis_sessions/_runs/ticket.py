@@ -16,6 +16,7 @@ from .model import MAX_ATTEMPTS, MAX_QUEUED, Ending, FrameKind, Moves, OnBusy, R
 from .recent import RecentFrames
 from .request import EncodedRequest, RunRequest
 from .store import RunStore, SealedFrame, digest
+from .task_store import TaskRefusesError
 
 NEVER_BEGAN = "Its replica stopped before it began, and it could not move to another"
 ROLLED_BACK = (
@@ -86,6 +87,7 @@ class RunTicket(Ticket):
         key: str | None,
         moves: Moves,
         no_room: QueueFullError | None = None,
+        task: calls.TaskMessage | None = None,
     ) -> Run:
         """Gives an earlier run, with another id, if that has the same idempotency key.
 
@@ -104,7 +106,8 @@ class RunTicket(Ticket):
             max_queued=-1 if no_room else MAX_QUEUED,
             can_move=moves != "never",
             can_start_elsewhere=moves == "always",
-            is_answer=request.is_answer,
+            is_answer=bool(request.answers),
+            task=task,
         )
         outcome = await self.store.send(call)
         self.store.has_orphan = bool(outcome.details and outcome.details[-1])
@@ -113,6 +116,8 @@ class RunTicket(Ticket):
                 raise not_found(self.owner.session)
             case "other_body":
                 raise IdempotencyError("This idempotency key was already used for another request")
+            case "task_refuses":
+                raise TaskRefusesError
             case "busy":
                 raise SessionBusyError(f"Another turn is under way on {self.owner}")
             case "full" if no_room:
@@ -248,7 +253,12 @@ class RunTicket(Ticket):
         return [status for status, *_ in replies]
 
     async def end(
-        self, ending: Ending, invocation_id: str | None, *, has_closed_calls: bool
+        self,
+        ending: Ending,
+        invocation_id: str | None,
+        *,
+        has_closed_calls: bool,
+        task_result: calls.TaskResult | None = None,
     ) -> None:
         self._has_run = False  # a renewal may now find the run ended, by us
         recent = self.claim and self.claim.recent
@@ -260,6 +270,7 @@ class RunTicket(Ticket):
             error=self.store.seal_error(ending.error),
             error_types=ending.error_types,
             invocation_id=invocation_id,
+            task_result=task_result,
         )
         (run,) = _unless_lost(await self.store.send(call)).details
         if recent and run and json.loads(run[0])["last"] == recent.last + 1:

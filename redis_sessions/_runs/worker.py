@@ -5,20 +5,22 @@ import contextlib
 import functools
 import json
 from collections.abc import AsyncGenerator, Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.errors.session_not_found_error import SessionNotFoundError
 
 from .._backend import Backend
 from .._common import tasks, telemetry
-from .._common.caller import is_end_user
+from .._common.caller import Caller, is_end_user
 from .._common.errors import QueueFullError, RedisSessionsError, StoreUnavailableError
 from .._common.limits import check_name
 from .._sessions.service import RedisSessionService
 from .._store.keys import Owner
 from . import watchdog
 from .attempt import Attempt, RunnerFor
+from .calls import TaskMessage
 from .client import CANCEL_SECONDS, RunClient
 from .execution import Execution
 from .follower import Follower
@@ -29,6 +31,7 @@ from .recent import RecentFrames
 from .request import EncodedRequest, RunRequest
 from .scanning import Scanner
 from .store import RunStore, SealedFrame
+from .task_store import TaskStore, message_for
 from .ticket import RunTicket
 from .wakeups import CHECK_SECONDS
 
@@ -42,12 +45,23 @@ class Started:
 
     owner: Owner
     run: Run
-    _execution: Execution | None
+    _execution: Execution | None = None
 
     @property
     def is_new(self) -> bool:
         """False if the idempotency key named an earlier run."""
         return self._execution is not None
+
+
+class _Terms(NamedTuple):
+    """Those arguments of `Worker.start` that are no part of the request."""
+
+    on_busy: OnBusy
+    key: str | None
+    moves: Moves
+    pace: asyncio.Semaphore | None
+    task: TaskMessage | None
+    creates_session: bool
 
 
 class Worker(RunClient):
@@ -125,35 +139,50 @@ class Worker(RunClient):
         *,
         on_busy: OnBusy = "enqueue",
         idempotency_key: str | None = None,
+        fingerprint: str | None = None,
         moves: Moves = "always",
         pace: asyncio.Semaphore | None = None,
+        task: TaskMessage | None = None,
+        creates_session: bool = False,
     ) -> Started:
-        """With `pace`, the agent acquires it behind each event, and its follower releases it."""
+        """With `pace`, the agent acquires it behind each event, and its follower releases it.
+
+        A `fingerprint` stands for the request when that is compared with an earlier one of the same
+        key. An answer to a call joins the A2A task that waits for it, by whichever route it comes.
+        """
         check_on_busy(on_busy)
         if idempotency_key is not None and not check_name("idempotency_key", idempotency_key):
             raise ValueError("idempotency_key must not be empty")
         if idempotency_key is None:  # one with a key may be only a retry
             if no_room := self._no_room(owner, request):
                 raise no_room
-        elif is_end_user(request.caller):  # or they could use up the key of an operator's answer
-            idempotency_key = _END_USERS_KEY + idempotency_key
+        else:
+            idempotency_key = _as_stored(idempotency_key, request.caller)
         options = self._backend.options
         encoded = request.encode(
             options.max_event_bytes, is_encrypted=bool(options.encryption_keys)
         )
-        accepting = self._accept(
-            owner, request.detached(), encoded, on_busy, idempotency_key, moves, pace
-        )
-        task = tasks.spawn(accepting, "accept a run")
-        self._accepting.add(task)
-        task.add_done_callback(self._accepting.discard)
+        if fingerprint is not None:
+            encoded = replace(encoded, digest=fingerprint)
+        terms = _Terms(on_busy, idempotency_key, moves, pace, task, creates_session)
+        accept = self._accept(owner, request.detached(), encoded, terms)
+        accepting = tasks.spawn(accept, "accept a run")
+        self._accepting.add(accepting)
+        accepting.add_done_callback(self._accepting.discard)
         try:
             # If the caller gives up, the run may be recorded all the same, and must reach its end.
-            return await asyncio.shield(task)
+            return await asyncio.shield(accepting)
         except asyncio.CancelledError:
             if moves != "always":  # only its caller wanted it
-                task.add_done_callback(_cancel_if_accepted)
+                accepting.add_done_callback(_cancel_if_accepted)
             raise
+
+    async def find(self, owner: Owner, key: str, caller: Caller | None) -> Run | None:
+        """The run that `start` would give for this idempotency key."""
+        store = RunStore(self._backend, owner)
+        run = await store.with_key(_as_stored(key, caller))
+        await self._adopt_if_told(store)
+        return run
 
     async def follow_to_success(self, started: Started) -> AsyncGenerator[SealedFrame]:
         """Gives a run's frames, and raises RunEndedError behind any other end than success.
@@ -201,38 +230,44 @@ class Worker(RunClient):
         return await super().cancel(owner, run_id, wait)
 
     async def _accept(
-        self,
-        owner: Owner,
-        request: RunRequest,
-        encoded: EncodedRequest,
-        on_busy: OnBusy,
-        key: str | None,
-        moves: Moves,
-        pace: asyncio.Semaphore | None,
+        self, owner: Owner, request: RunRequest, encoded: EncodedRequest, terms: _Terms
     ) -> Started:
         runner, execution = await self._runner_for(owner.app), None
-        moves = moves if encoded.is_whole else "never"
+        moves = terms.moves if encoded.is_whole else "never"
+        task = terms.task or await self._task_of_answers(owner, encoded.answers)
         ticket = RunTicket(RunStore(self._backend, owner), self._settings)
         no_room = self._no_room(owner, request)
         accept = functools.partial(
-            ticket.accept, encoded, on_busy=on_busy, key=key, moves=moves, no_room=no_room
+            ticket.accept,
+            encoded,
+            on_busy=terms.on_busy,
+            key=terms.key,
+            moves=moves,
+            no_room=no_room,
+            task=task,
         )
         self._tickets.add(ticket)
         try:
             try:
                 run = await accept()
             except SessionNotFoundError:
-                if not runner.auto_create_session:
+                if not (runner.auto_create_session or terms.creates_session):
                     raise
                 await self._create_session(owner)
                 run = await accept()
             if run.id == ticket.run_id:
-                execution = self._execute(ticket, request, moves, pace)
+                execution = self._execute(ticket, request, moves, terms.pace)
         finally:
             if not execution:
                 self._tickets.remove(ticket)
             await self._adopt_if_told(ticket.store)
         return Started(owner, run, execution)
+
+    async def _task_of_answers(self, owner: Owner, answers: list[str]) -> TaskMessage | None:
+        task = await TaskStore(self._backend).waiting_for(owner, answers) if answers else None
+        if not task:
+            return None
+        return message_for(task.id, None, [*filter(task.record.waits_for, answers)])
 
     async def _create_session(self, owner: Owner) -> None:
         assert owner.user is not None
@@ -326,6 +361,11 @@ class Worker(RunClient):
         finally:
             if not execution:
                 self._tickets.remove(ticket)
+
+
+def _as_stored(key: str, caller: Caller | None) -> str:
+    """Or an end user could use up the key of an operator's answer."""
+    return _END_USERS_KEY + key if is_end_user(caller) else key
 
 
 def _cancel_if_accepted(accepting: asyncio.Task[Started]) -> None:

@@ -26,6 +26,7 @@ from .._store.keys import Owner
 from .._store.types import (
     Change,
     Outcome,
+    Records,
     Scope,
     StoredEvent,
     Write,
@@ -123,6 +124,24 @@ class Appender:
             await self._send_all(progress, keys)
             drafts.apply(session, events, progress.reached)
             self._update_marker(session, progress)
+
+    async def refresh_state(self, owner: Owner, session: Session) -> None:
+        """Between appends, as each of those changes the marker too."""
+        async with self._session_locks.hold(
+            id(session), self._backend.executor.begin_write().deadline
+        ):
+            marker, state = Marker.found_on(session), session.state
+            found = await self._reader.find(owner, recent=0)
+            if found and marker and isinstance(state, TrackedState):
+                snapshot, seen = found.snapshot, marker.seen()
+                hashes: dict[Scope, Records] = {
+                    "session": snapshot.own_records,
+                    "user": snapshot.user_records,
+                    "app": snapshot.app_records,
+                }
+                for scope, records in hashes.items():
+                    refresh.take(self._state, owner, state, seen, scope, records, is_forced=True)
+                Marker.of(marker.epoch, marker.last, seen).put_on(session)
 
     def _note_turn(self, owner: Owner, session: Session, last: Event, *, has_failed: bool) -> None:
         if last.invocation_id and (marker := Marker.found_on(session)):

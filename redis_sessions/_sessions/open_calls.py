@@ -169,6 +169,31 @@ def has_been_answered(call_id: str | None, events: Sequence[Event]) -> bool:
     return False
 
 
+def waiting_for_client(events: Sequence[Event]) -> list[Call]:
+    """The calls for which a message must bring the result: a job's, a page's or a person's."""
+    waiting: dict[str | None, Call] = {}
+    for event in events:
+        for call in event.get_function_calls():
+            waiting.pop(call.id, None)  # a model may use an id again
+            if (each := Call(event, call)).is_long_running or call.name in _adk.REQUEST_CALLS:
+                waiting[call.id] = each
+        for response in event.get_function_responses():
+            if event.author == "user" or is_failure(response):
+                waiting.pop(response.id, None)
+    return [*waiting.values()]
+
+
+def is_failure(response: types.FunctionResponse) -> bool:
+    """For a long-running call, any other result only says that its job has begun."""
+    return bool((response.response or {}).get("error"))
+
+
+def last_error(events: Sequence[Event]) -> Event | None:
+    """One that nothing was said after. ADK reports a model's refusal so, and raises nothing."""
+    last = next((e for e in reversed(events) if e.content or e.error_code or e.error_message), None)
+    return last if last and (last.error_code or last.error_message) else None
+
+
 def _unanswered(events: dict[int, Event]) -> list[tuple[int, Call]]:
     """Each with the position from which it has been unanswered."""
     calls: dict[str | None, Call] = {}

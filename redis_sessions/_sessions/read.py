@@ -133,6 +133,15 @@ class SessionReader:
             items += await self._decode(owner, wanted, outcome.details[0])
         return items
 
+    async def between(self, owner: Owner, before: int, until: int | None) -> list[Event] | None:
+        """The events behind the first `before`, up to a position. None if there is no session."""
+        while found := await self.find(owner, recent=0):
+            last = found.snapshot.last
+            end = position_of(last) if until is None else min(until, position_of(last))
+            if (items := await self.items_at(owner, range(before + 1, end + 1), last)) is not None:
+                return await self.hand_out(items)
+        return None
+
     async def hand_out(self, items: list[Any]) -> list[Event]:
         return [*items] if self._share else await in_batches(plans.build_all, items, _BUILT_AT_ONCE)
 

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, Literal, Self
 
@@ -38,6 +39,11 @@ from .compacted.read import CompactedReader
 from .lifecycle import Lifecycle
 from .listing import Listing
 from .read import SessionReader
+
+on_lost_message: ContextVar[Callable[[Exception], None] | None] = ContextVar(
+    "redis_sessions_on_lost_message", default=None
+)
+"""In a live call, ADK appends the user's messages from a task whose failure nobody sees."""
 
 
 class RedisSessionService(BaseSessionService):
@@ -167,7 +173,12 @@ class RedisSessionService(BaseSessionService):
         owner = self._backend.session(session.app_name, session.user_id, session.id)
         if type(session) is PartialSession:
             await session.prepare_for(events)
-        await self._appender.append(owner, session, events, kind)
+        try:
+            await self._appender.append(owner, session, events, kind)
+        except Exception as error:
+            if (note := on_lost_message.get()) and events[0].author == "user":
+                note(error)
+            raise
 
     @traced
     async def get_user_state(self, *, app_name: str, user_id: str) -> dict[str, Any]:
@@ -233,6 +244,7 @@ class RedisSessionService(BaseSessionService):
         wait: float,
         lease: float,
         will_adopt: Callable[[], bool] = lambda: False,
+        purpose: ticket.Purpose = "turn",
     ) -> AbstractAsyncContextManager[None]:
         close_calls = functools.partial(self._close_calls, owner)
         return ticket.turn(
@@ -242,6 +254,7 @@ class RedisSessionService(BaseSessionService):
             lease=lease,
             close_calls=close_calls,
             will_adopt=will_adopt,
+            purpose=purpose,
         )
 
     async def _close_calls(self, owner: Owner, since: int) -> None:
@@ -253,6 +266,11 @@ class RedisSessionService(BaseSessionService):
 
     async def _append_closing(self, session: Session, events: list[Event]) -> None:
         await self._append_events(session, events, AppendClosing)
+
+    async def _refresh_state(self, session: Session) -> None:
+        """Even of the keys that it has read. A writer that still holds an old value is merged."""
+        owner = self._backend.session(session.app_name, session.user_id, session.id)
+        await self._appender.refresh_state(owner, session)
 
     def subscribe(
         self,

@@ -42,19 +42,22 @@ def refresh(
         scope = name.decode()
         values.versions[scope] = UNKNOWN  # so that it comes again, if a key cannot be taken yet
         with contextlib.suppress(RedisSessionsError):  # the append has succeeded, key or no key
-            if _take(state, owner, values, seen, scope, without_version(records)):
+            if take(state, owner, values, seen, scope, records):
                 values.versions[scope] = version_of(records)
 
 
-def _take(
+def take(
     state: State,
     owner: Owner,
     values: TrackedState,
     seen: dict[str, Seen],
     scope: Scope,
     records: Records,
+    *,
+    is_forced: bool = False,
 ) -> bool:
     """Returns whether it could take every change."""
+    records = without_version(records)
     stored = dict(zip(map(bytes.decode, records[::2]), records[1::2], strict=True))
     is_whole = True
     for key in stored.keys() | {key for key in seen if scope_of(key) == scope}:
@@ -62,7 +65,7 @@ def _take(
         if record[:WRITE_ID_LENGTH].decode() == before[0]:
             continue
         found = state.records.decode(owner, [key.encode(), record]).get(key)
-        if not values.refresh(key, found.value if found else MISSING, before):
+        if not values.refresh(key, found.value if found else MISSING, before, is_forced=is_forced):
             is_whole = False
         elif found:
             seen[key] = state.policies.seen(key, found.version, found.value)

@@ -139,12 +139,16 @@ class TrackedState(dict[str, Any]):
                     super().__setitem__(key, self._tracker.commit(event, key, self.peek(key), plan))
                 self._tracker.forget_finished(event)
 
-    def refresh(self, key: str, value: Any, before: Seen) -> bool:
-        """Takes another writer's value, or MISSING, unless someone here relies on the old one."""
+    def refresh(self, key: str, value: Any, before: Seen, *, is_forced: bool = False) -> bool:
+        """Takes another writer's value, or MISSING, unless someone here relies on the old one.
+
+        If it `is_forced`, only a write that is yet to be appended keeps the old one.
+        """
         with self._lock:
-            if not self._tracker.may_refresh(key):
+            if self._tracker.may_refresh(key):
+                self._tracker.note_refreshed(key, before)
+            elif not (is_forced and self._tracker.note_replaced(key, self.peek(key), value)):
                 return False
-            self._tracker.note_refreshed(key, before)
             super().__setitem__(key, value)
             if value is MISSING:
                 super().__delitem__(key)

@@ -201,6 +201,15 @@ class Tracker:
     def note_refreshed(self, key: str, before: Seen) -> None:
         self._older.setdefault(key, before)
 
+    def note_replaced(self, key: str, old: Any, new: Any) -> bool:
+        """As by a parallel writer, except for the task that does it and those that started it."""
+        if key in self._pending:
+            return False
+        writer, readings = Writer.current(), self._readings(key, old)
+        readings.replace(new, [writer, *writer.ancestors])
+        self._older.pop(key, None)
+        return True
+
     def _readings(self, key: str, live: Any) -> Readings:
         if key not in self._keys:
             self._keys[key] = Readings(live, self._copiers)

@@ -44,6 +44,7 @@ class Keys(NamedTuple):
     session_artifacts: bytes = b""
     turn: bytes = b""
     turn_queue: bytes = b""
+    tasks: bytes = b""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -124,6 +125,10 @@ class KeySpace:
         user, session = member.decode().split(":")
         return self.owner(app, unquote(user), unquote(session))
 
+    def partition_of_source(self, app: str, source: str) -> Owner:
+        """That of the user whose digest starts so."""
+        return self.partition(app, self.partitions[int(source[:8], 16) % self._count])
+
     def layout_pattern(self) -> str:
         return f"{self._prefix}:{{{self._prefix}:*:{APP_PARTITION}}}:layout"
 
@@ -132,6 +137,9 @@ class KeySpace:
 
     def part_pattern(self, app: str, part: str, of: Literal["user", "*"]) -> str:
         return f"{self._prefix}:{{{self._prefix}:{_escape(app)}:*}}:{of}:*:{part}"
+
+    def tasks_pattern(self, app: str) -> str:
+        return f"{self._prefix}:{{{self._prefix}:{_escape(app)}:*}}:tasks:*"
 
     def owner_of_part(self, app: str, key: bytes) -> Owner | None:
         """The user or session whose key matched `part_pattern`."""
@@ -167,14 +175,14 @@ class KeySpace:
             return self.partition(app, APP_PARTITION)
         # Feeds and turns are named by digest: they can outlive delete_user, and the id must not.
         source = _digest(user)
-        parent = self.partition(app, self.partitions[int(source[:8], 16) % self._count])
+        parent = self.partition_of_source(app, source)
         owner, member = _escape(user), ""
         names = [f"user:{owner}:state", f"feed:{source}"]
         names += [f"user:{owner}:{part}" for part in _USER_PARTS]
         if session is not None:
             member = f"{owner}:{_escape(session)}"
-            turn = f"turn:{_digest(member)}"
+            digest = _digest(member)
             names += [f"session:{member}:{part}" for part in _SESSION_PARTS]
-            names += [turn, f"{turn}:queue"]
+            names += [f"turn:{digest}", f"turn:{digest}:queue", f"tasks:{digest[:16]}"]
         keys = Keys(*filter(None, parent.keys), *map(parent.key, names))
         return Owner(app, user, session, parent.partition, parent.slot, keys, member, source)

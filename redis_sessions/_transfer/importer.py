@@ -156,7 +156,7 @@ class Importer:
             for position, event in enumerate(entity.events, 1)
         ]
         return staging.StagedSession(
-            write_id, changes, events, entity.time, entity.ttl, entity.copied_at
+            write_id, changes, events, entity.time, entity.ttl, entity.copied_at, entity.tasks
         )
 
 
@@ -171,7 +171,7 @@ def _check_event_size(event: Document, limit: int) -> None:
 
 
 def _content(entity: SessionEntity) -> bytes:
-    return canonical([entity.state, entity.events, entity.time, entity.ttl])
+    return canonical([entity.state, entity.events, entity.time, entity.ttl, dict(entity.tasks)])
 
 
 def _supersedes(entity: SessionEntity, earlier: SessionEntity) -> bool:

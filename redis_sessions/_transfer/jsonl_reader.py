@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 from .._codec.events import Document, model_from
 from .._codec.values import pack, unpack
 from .._memory.items import digest
+from .._runs.task_store import TaskRecord
 from .json_forms import EVENT, from_plain, from_tagged
 from .model import (
     ArtifactEntity,
@@ -48,6 +49,7 @@ class _SessionLine(_Line):
     copied_at: FiniteFloat
     ttl_ms: Annotated[int, Field(ge=0, lt=10**13)] | None = None
     session: dict[str, Any]
+    tasks: dict[str, TaskRecord] = {}
 
 
 class _ArtifactLine(_Line, strict=True):
@@ -126,7 +128,10 @@ def _entities_in_session_line(record: dict[str, Any], has_tags: bool) -> Iterato
         session, entity = read_saved(fields)
     ttl = "default" if line.ttl_ms is None else str(line.ttl_ms)
     yield from shared_entities_in(session)
-    yield entity._replace(copied_at=copied_at, ttl=ttl, lacks_secrets=line.lacks_secrets)
+    tasks = {id: record.model_dump(exclude_none=True) for id, record in line.tasks.items()}
+    yield entity._replace(
+        copied_at=copied_at, ttl=ttl, lacks_secrets=line.lacks_secrets, tasks=tasks
+    )
 
 
 def _was_exported(session: dict[str, Any], has_tags: bool) -> bool:

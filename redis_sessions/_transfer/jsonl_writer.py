@@ -47,7 +47,8 @@ def _record_of(entity: Entity) -> dict[str, Any]:
             session = {"id": entity.session, **ids, "last_update_time": entity.time}
             content = {"state": entity.state, "events": entity.events}
             ttl = {} if entity.ttl == "default" else {"ttl_ms": int(entity.ttl)}
-            return {"type": "session", "session": session | content, **ttl}
+            tasks = {"tasks": entity.tasks} if entity.tasks else {}
+            return {"type": "session", "session": session | content, **ttl, **tasks}
         case StateEntity():
             state = {key.partition(":")[2]: value for key, value in entity.state.items()}
             return {"type": "state", **ids, "state": state}

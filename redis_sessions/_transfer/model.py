@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol
 
 from google.adk.events import Event
@@ -25,6 +26,8 @@ class SessionEntity(NamedTuple):
     copied_at: float
     ttl: str = "default"
     lacks_secrets: bool = False
+    tasks: Mapping[str, Any] = MappingProxyType({})
+    """The records of its A2A tasks, by id."""
 
     def __str__(self) -> str:
         return f"session {self.session!r} of user {self.user!r} in app {self.app!r}"

@@ -1,7 +1,8 @@
 """Stores a whole session from elsewhere: in slices that no reader sees, then all at once."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from .._common.batches import script_batches
 from .._common.errors import StoreUnavailableError
@@ -24,6 +25,11 @@ class StageEvents(ScriptCall):
     events: Sequence[StoredEvent]
 
 
+class _Task(NamedTuple):
+    id: str
+    record: str
+
+
 class ImportSession(ScriptCall):
     LUA = "transfer/import_session.lua"
     staged_events: Key
@@ -39,6 +45,7 @@ class ImportSession(ScriptCall):
     copied_at: str
     count: int
     largest: int
+    tasks: Sequence[_Task]
 
 
 class StagedSession(NamedTuple):
@@ -50,6 +57,7 @@ class StagedSession(NamedTuple):
     time: float
     ttl: str
     copied_at: float
+    tasks: Mapping[str, Any]
 
 
 async def import_session(
@@ -84,6 +92,7 @@ async def import_session(
         copied_at=repr(session.copied_at),
         count=count,
         largest=max((len(event.payload) for event in session.events), default=0),
+        tasks=[_Task(id, json.dumps(record)) for id, record in session.tasks.items()],
     )
     outcome = await erasure.run_to_end(executor, call, owner)
     if outcome.status == "expired":

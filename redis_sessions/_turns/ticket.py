@@ -7,13 +7,14 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from .._backend import Backend
 from .._common import tasks
 from .._common.deadline import Deadline
 from .._common.errors import (
     StoreUnavailableError,
+    TurnLostError,
     TurnTimeoutError,
     turn_lost,
     turn_timeout,
@@ -35,8 +36,21 @@ STATUS_CUE = b"status"
 
 # Finds a cue that pub/sub lost, and a holder that has died.
 _CHECK_SECONDS = 0.25
+_CALL_CHECK_SECONDS = 1.0
 # Several of a worker's scans. After that, no replica is likely to come for an orphan.
 _ADOPTION_SECONDS = 3.0
+
+
+Purpose = Literal["turn", "call", "update"]
+"""A live call replaces the session's earlier one. An update of state does not wait for a call."""
+
+
+class CallReplacedError(TurnLostError):
+    """For the block of a live call, which it ends."""
+
+
+class CallUnderWayError(Exception):
+    """An update gets no turn, as a live call may keep that for an hour."""
 
 
 class TakeTurn(ScriptCall):
@@ -50,6 +64,8 @@ class TakeTurn(ScriptCall):
     leave_receipt: Key
     run_keys: RunKeys
     passes_orphans: bool
+    purpose: Purpose
+    has_asked: bool
 
 
 class _Renewal(NamedTuple):
@@ -112,11 +128,7 @@ class Ticket:
 
     async def take(self, wait: float = math.inf) -> Outcome:
         """Asks until it need wait no longer, and gives that reply."""
-        deadline, cued = time.monotonic() + wait, asyncio.Event()
-
-        def hear(_: bytes, cue: bytes = STATUS_CUE) -> None:
-            if cue == STATUS_CUE:
-                cued.set()
+        deadline = time.monotonic() + wait
 
         async def ask() -> Outcome:
             with self._outages.asking():
@@ -124,17 +136,32 @@ class Ticket:
 
         outcome = await ask()
         if outcome.status == "waiting" and wait:
-            channel = cue_channel(self._backend, self.owner)
-            async with self._backend.pubsub.listening(Listener(hear, hear), [channel]):
+            async with self._cues() as next_cue:
                 while outcome.status == "waiting" and (left := deadline - time.monotonic()) > 0:
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(min(left, _CHECK_SECONDS)):
-                            await cued.wait()
-                    cued.clear()
+                    await next_cue(min(left, _CHECK_SECONDS))
                     outcome = await ask()
         if outcome.status == "waiting":
             raise turn_timeout(self.owner, wait)
         return outcome
+
+    @contextlib.asynccontextmanager
+    async def _cues(self) -> AsyncIterator[Callable[[float], Awaitable[None]]]:
+        """Gives a function that waits for the next status cue, or for so many seconds."""
+        cued = asyncio.Event()
+
+        def hear(_: bytes, cue: bytes = STATUS_CUE) -> None:
+            if cue == STATUS_CUE:
+                cued.set()
+
+        async def next_cue(seconds: float) -> None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await cued.wait()
+            cued.clear()
+
+        channel = cue_channel(self._backend, self.owner)
+        async with self._backend.pubsub.listening(Listener(hear, hear), [channel]):
+            yield next_cue
 
     def _deadline(self, *, is_urgent: bool = False) -> Deadline:
         """Leaves time to get past a silent connection before the lease runs out."""
@@ -150,11 +177,17 @@ class _BareTicket(Ticket):
     """One that is no run: it ends with its block, or with its lease."""
 
     def __init__(
-        self, backend: Backend, owner: Owner, lease: float, gives_up: Callable[[float], bool]
+        self,
+        backend: Backend,
+        owner: Owner,
+        lease: float,
+        purpose: Purpose,
+        gives_up: Callable[[float], bool],
     ) -> None:
         """`gives_up` says whether to pass an orphan that it has been behind for so many seconds."""
         super().__init__(backend, owner, lease)
-        self._gives_up = gives_up
+        self._purpose, self._gives_up = purpose, gives_up
+        self._has_asked = False
         self._behind_orphan_since: float | None = None
         self._place: int | None = None
         self.has_closed_calls = False
@@ -170,8 +203,15 @@ class _BareTicket(Ticket):
             leave_receipt=Key(self.owner.keys.receipt + self.token.encode()),
             run_keys=run_keys.of(self.owner),
             passes_orphans=self._gives_up(now - since),
+            purpose=self._purpose,
+            has_asked=self._has_asked,
         )
         outcome = await self._backend.executor.run(call, self.owner)
+        self._has_asked = True
+        if outcome.status == "in_call":
+            raise CallUnderWayError
+        if outcome.status == "replaced":
+            raise CallReplacedError(f"The live call on {self.owner} has lost its turn")
         if outcome.status == "waiting":
             self._place, is_behind_orphan = outcome.details
             self._behind_orphan_since = since if is_behind_orphan else None
@@ -197,6 +237,17 @@ class _BareTicket(Ticket):
                 if error.may_have_landed or self._place:
                     await self.leave(within=1)
                 raise
+
+    async def replacement(self) -> CallReplacedError:
+        """Waits until a live call has lost its ticket. Its writes have been refused since then."""
+        async with self._cues() as next_cue:
+            while True:
+                await next_cue(_CALL_CHECK_SECONDS)
+                try:
+                    with contextlib.suppress(StoreUnavailableError):
+                        await self.ask()
+                except CallReplacedError as error:
+                    return error
 
     async def leave(self, within: float | None) -> bool:
         """False if the turn had been lost. It goes on if the caller is cancelled, or gives up."""
@@ -226,6 +277,7 @@ async def turn(
     lease: float,
     close_calls: Callable[[int], Awaitable[None]],
     will_adopt: Callable[[], bool],
+    purpose: Purpose = "turn",
 ) -> AsyncIterator[None]:
     """Holds the session's turn with a bare ticket.
 
@@ -235,7 +287,7 @@ async def turn(
     """
     patience = min(_ADOPTION_SECONDS, wait / 2)
     ticket = _BareTicket(
-        backend, owner, lease, gives_up=lambda waited: waited >= patience and not will_adopt()
+        backend, owner, lease, purpose, lambda waited: waited >= patience and not will_adopt()
     )
     ticket.start_renewing()
     try:
@@ -246,7 +298,11 @@ async def turn(
                 for open_since in granted.details:
                     await close_calls(open_since)
                     ticket.has_closed_calls = True
-                yield
+                if purpose == "call":
+                    async with tasks.ended_by(ticket.replacement, "watch for a newer live call"):
+                        yield
+                else:
+                    yield
             has_failed = False
         finally:
             # A caller that has an error to raise does not wait long for Redis.

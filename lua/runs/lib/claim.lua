@@ -24,6 +24,7 @@ function claim.try(run, max_attempts)
     run.earlier_open_since = open_since
     run.status, run.started, run.first = 'running', call.now, ledger.header.frame + 1
     run.events_before = head.event_count()
+    if run.task then require('tasks/lib/record').begin_turn(run) end
     frames.add(run, 'start', cjson.encode(run))
   end
   -- Until the run says otherwise, the events from there on may have a call with no response.

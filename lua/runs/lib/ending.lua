@@ -11,10 +11,13 @@ local function has_left_no_trace(run)
   return not run.started or run.events_before == head.event_count()
 end
 
-function ending.finish(run, status, sealed_error)
+function ending.finish(run, status, sealed_error, task_result)
   run.status, run.ended = status, call.now
   if run.ticket then turn.leave(run.ticket) end
   if has_left_no_trace(run) then ledger.free_key(run) end
+  if run.task then
+    require('tasks/lib/record').end_turn(run, task_result, has_left_no_trace(run))
+  end
   ledger.put(run, 'request', nil)
   ledger.put(run, 'checkpoint', nil)
   ledger.put(run, 'error', sealed_error ~= '' and sealed_error or nil)

@@ -49,6 +49,11 @@ class Trail:
     def unanswered(self, returned: Container[str] = ()) -> open_calls.Unanswered:
         return open_calls.find(self.events, self.start, self._invocations, returned)
 
+    def of_its_invocations(self) -> list[Event]:
+        """Its own, behind those of the invocation that it has taken up."""
+        earlier = self._invocations - {""}
+        return [e for e in self.events[: self.start] if e.invocation_id in earlier] + self.own
+
     def since(self, count: int) -> list[Event]:
         """Its own, behind the session's first `count`."""
         return [event for position, event in self._own.items() if position >= count]

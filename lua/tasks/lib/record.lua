@@ -1,0 +1,97 @@
+-- The hash that records a session's A2A tasks. docs/stored-format.md lists its fields.
+--
+-- A task is a list of turns, one for each of its runs. What was said is in the session's events.
+local head = require 'lib/head'
+
+local record = {}
+
+local WAITING = { input_required = true, auth_required = true }
+
+function record.read(id)
+  local stored = redis.call('HGET', keys.tasks, id)
+  return stored and cjson.decode(stored) or nil
+end
+
+function record.store(id, task)
+  task.waits = task.waits and next(task.waits) and task.waits or nil
+  redis.call('HSET', keys.tasks, id, cjson.encode(task))
+end
+
+-- Whether it has stopped for an answer, and none is on its way.
+function record.is_waiting(task)
+  for _, turn in ipairs(task.turns) do
+    if not turn.outcome then return false end
+  end
+  return WAITING[task.turns[#task.turns].outcome] or false
+end
+
+-- The reply that refuses a message for its task, or nil. Each call is answered once.
+function record.refusal(message)
+  local task = record.read(message.task_id)
+  if not task then return nil end
+  for _, turn in ipairs(task.turns) do
+    if turn.message_id == message.id then return { 'task_refuses' } end
+  end
+  local last = task.turns[#task.turns].outcome
+  local is_open = #message.answers > 0 and (not last or WAITING[last]) or record.is_waiting(task)
+  for _, answer in ipairs(message.answers) do
+    is_open = is_open and (task.waits or {})[answer]
+  end
+  return not is_open and { 'task_refuses' } or nil
+end
+
+function record.add_turn(run, message, member)
+  local task = record.read(message.task_id) or { turns = {} }
+  run.task = message.task_id
+  task.turns[#task.turns + 1] = { run_id = run.id, message_id = message.id, time = call.now }
+  task.waits = #message.answers > 0 and task.waits or nil
+  for _, answer in ipairs(task.waits and message.answers or {}) do
+    task.waits[answer] = nil
+  end
+  -- A turn that is no A2A message gives these back if it comes to nothing.
+  task.turns[#task.turns].answers = not message.id and message.answers or nil
+  record.store(run.task, task)
+  redis.call('HSET', keys.tasks, 'member', member)
+  local expires = redis.call('HGET', keys.head, 'expires')
+  if expires ~= '0' then redis.call('PEXPIREAT', keys.tasks, expires) end
+end
+
+local function change_turn(run, change)
+  local task = record.read(run.task)
+  for index, turn in ipairs(task and task.turns or {}) do
+    if turn.run_id == run.id then
+      turn.time = call.now
+      change(task, turn, index)
+      return record.store(run.task, task)
+    end
+  end
+end
+
+function record.begin_turn(run)
+  change_turn(run, function(_, turn) turn.events_before = run.events_before end)
+end
+
+-- `result` says how the agent of a run that succeeded has left the task.
+function record.end_turn(run, result, has_left_no_trace)
+  change_turn(run, function(task, turn, index)
+    local answers = turn.answers
+    if answers and has_left_no_trace then
+      task.waits = task.waits or {}
+      for _, answer in ipairs(answers) do
+        task.waits[answer] = true
+      end
+      return table.remove(task.turns, index)
+    end
+    turn.answers, turn.events_after = nil, run.started and head.event_count()
+    turn.outcome = result and result.outcome or run.status == 'cancelled' and 'canceled' or 'failed'
+    if run.is_cancelled and WAITING[turn.outcome] then turn.outcome = 'canceled' end
+    if index == #task.turns then
+      task.waits = {}
+      for _, waiting in ipairs(result and result.waits or {}) do
+        task.waits[waiting] = true
+      end
+    end
+  end)
+end
+
+return record
