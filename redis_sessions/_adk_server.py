@@ -59,6 +59,13 @@ def app_names(server: "ApiServer") -> set[str]:
     return names
 
 
+def task_store(uri: str) -> Any:
+    """Of whichever kind ADK, or the agents' `services.yaml`, has registered for the scheme."""
+    from google.adk.cli.service_registry import get_service_registry
+
+    return get_service_registry()._create_task_store_service(uri)
+
+
 def can_rewind() -> bool:
     """ADK 2.8 has no such route."""
     return "RewindSessionRequest" in _server_names()
@@ -166,8 +173,24 @@ def knowing_of_login() -> Iterator[None]:
 
 
 def lend_runners(server: "ApiServer", runner_for: Callable[[str], Awaitable[Runner]]) -> None:
-    """A2A, the triggers and the reasoning-engine routes all ask the server for their Runner."""
+    """The live, rewind and reasoning-engine routes all ask the server for their Runner."""
     vars(server)["get_runner_async"] = runner_for
+
+
+def run_triggers_with(app: "FastAPI", path: str, run: Callable[..., Awaitable[Any]]) -> None:
+    """The routes keep their parsing, their retries, and their limit on how many run at once."""
+    router = inspect.getclosurevars(_route(app, "POST", path).endpoint).nonlocals["self"]
+
+    async def run_agent(**arguments: Any) -> Any:
+        async with router._semaphore:
+            return await run(**arguments)
+
+    vars(router)["_run_agent"] = run_agent
+
+
+def intercept(socket: object, **methods: Callable[..., Awaitable[None]]) -> None:
+    """ADK's live route calls these in place of the WebSocket's own."""
+    vars(socket).update(methods)
 
 
 def before_remembering(

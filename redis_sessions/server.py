@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -19,6 +19,7 @@ from ._credentials import RedisCredentialService
 from ._http.chat_routes import add_chat_routes
 from ._http.errors import add_error_handlers
 from ._http.health_routes import add_health_routes
+from ._http.live_route import add_live_route
 from ._http.login.access import Access, access_to
 from ._http.login.gate import Authenticate, Gate
 from ._http.login.jwt_auth import JwtAuth
@@ -34,6 +35,7 @@ from ._http.runner import lend_runners
 from ._http.services import check_nothing_is_left_on_disk, service_uris
 from ._http.session_routes import AppendingRoutes, add_paging_routes
 from ._http.size_limits import SizeLimits
+from ._http.trigger_routes import add_trigger_routes
 from ._http.user_routes import add_user_routes
 from ._runs.model import MAX_PER_USER, MAX_RUNS, OnBusy, Settings, check_on_busy
 from ._sessions.compacted.partial import whole_session
@@ -50,6 +52,9 @@ def create_app(
     auth: Authenticate | Literal[False] | None = None,
     client_state: Iterable[str] = (),
     client_tools: Iterable[str] = (),
+    a2a: bool = False,
+    task_store_uri: str | None = None,
+    ag_ui: bool = False,
     archive: str | None = None,
     share_all: bool = True,
     skip_compacted: bool = False,
@@ -72,8 +77,11 @@ def create_app(
         service: Where the sessions are kept.
         auth: A `JwtAuth`, or an async function that gives a connection's `Caller` or None. False
             if something in front checks callers. By default it serves only this machine.
-        client_state: Names or globs of the state keys that an end user may write.
+        client_state: Names or globs of the state keys that an end user or a page may write.
         client_tools: Names or globs of the tools whose calls an end user may confirm or answer.
+        a2a: Serve each agent that has an `agent.json` at `/a2a/APP`.
+        task_store_uri: A database that gets a copy of each A2A task.
+        ag_ui: Serve AG-UI at `/apps/APP/users/USER/ag-ui`.
         archive: The URL of the SQL archive, which `service` then uses in place of its own.
         share_all: Keep artifacts and memory there too, unless `artifact_service_uri` or
             `memory_service_uri` names another place. Those take our URLs as well as ADK's.
@@ -141,23 +149,39 @@ def create_app(
         map(adk_options.get, ["trigger_oidc_service_accounts", "trigger_auth_verifier"])
     )
     gate = Gate(replica, auth, max_per_user, triggers_have_login=has_login) if auth else None
-    _extend(app, replica, gate)
+    stores = _add_routes(app, replica)
+    if a2a:
+        with _needing_extra("a2a"):
+            from ._http.a2a.routes import add_a2a_routes
+        as_stream = gate.counting_stream if gate else contextlib.nullcontext
+        add_a2a_routes(app, replica, task_store_uri, as_stream)
+    if ag_ui:
+        with _needing_extra("ag-ui"):
+            from ._http.ag_ui.routes import add_ag_ui_routes
+        add_ag_ui_routes(app, replica)
+    _wrap(app, replica, gate, stores)
     if auth is None:
         open_routes = [route for route in app.routes if access_to(route) is Access.OPEN]
         app.user_middleware.append(Middleware(LoopbackMiddleware, open_routes=open_routes))
     return app
 
 
-def _extend(app: FastAPI, replica: Replica, gate: Gate | None) -> None:
-    """Hands each part what it uses of the services that ADK has built."""
+@contextlib.contextmanager
+def _needing_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        message = f"--{extra} needs more packages: pip install 'redis-sessions[{extra}]' ({error})"
+        raise ValueError(message) from None
+
+
+def _add_routes(app: FastAPI, replica: Replica) -> list[StoreService]:
+    """Gives those of the services that ADK has built which are ours."""
     adk, service = replica.adk, replica.service
     adk.credential_service = RedisCredentialService(service)
     built: dict[str, object] = {"artifacts": adk.artifact_service, "memory": adk.memory_service}
     ours = {what: each for what, each in built.items() if isinstance(each, StoreService)}
     stores = dict.fromkeys([service, *(each._sessions for each in ours.values())])
-    largest = replica.backend.options.max_event_bytes
-    if isinstance(adk.artifact_service, RedisArtifactService):
-        largest = max(largest, adk.artifact_service._max_bytes)
     # For `serve`, which reports it.
     app.state.redis_sessions_storage = (
         {"sessions": replica.backend} | built | {what: each._backend for what, each in ours.items()}
@@ -167,8 +191,18 @@ def _extend(app: FastAPI, replica: Replica, gate: Gate | None) -> None:
     add_run_routes(app, replica)
     add_paging_routes(app, replica)
     AppendingRoutes(replica).add_to(app)
+    add_live_route(app, replica)
+    add_trigger_routes(app, replica)
     add_user_routes(app, replica, list(stores))
     add_health_routes(app, replica)
+    return [*ours.values()]
+
+
+def _wrap(app: FastAPI, replica: Replica, gate: Gate | None, stores: list[StoreService]) -> None:
+    """What stands around every route."""
+    adk, largest = replica.adk, replica.backend.options.max_event_bytes
+    if isinstance(adk.artifact_service, RedisArtifactService):
+        largest = max(largest, adk.artifact_service._max_bytes)
     add_error_handlers(app)
     _guard_routes(app, gate, SizeLimits(replica.backend.options.max_event_bytes, largest))
     lend_to_own_routes(app, replica, gate)
@@ -179,9 +213,7 @@ def _extend(app: FastAPI, replica: Replica, gate: Gate | None) -> None:
     ]
     _adk_server.inline_context_propagation(app)
     _adk_server.expose_headers(app, ["X-Run-Id", "Link", "Retry-After"])
-    _adk_server.wrap_lifespan(
-        app, inner=replica.lifespan, last=[each.close for each in ours.values()]
-    )
+    _adk_server.wrap_lifespan(app, inner=replica.lifespan, last=[each.close for each in stores])
     lend_runners(replica)
     if replica.settings.skip_compacted:
         _adk_server.before_remembering(adk.memory_service, whole_session)

@@ -1,6 +1,5 @@
 """The flags of `adk api_server` that `serve` has too. Most are keywords of `get_fast_api_app`."""
 
-import importlib.util
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterable
@@ -83,8 +82,10 @@ def adk_flags(command: Command) -> Command:
             help="With --no-share-all, keep artifacts in .adk (the default), or in memory.",
         ),
         _list("--extra-plugins", "MODULE.NAME", "Plugin classes or instances for every agent."),
-        _switch("--a2a", "Serve each agent that has an agent.json at /a2a/APP."),
-        _value("--task-store-uri", "URI", "A database in which replicas share A2A tasks."),
+        click.option(
+            "--a2a", is_flag=True, help="Serve each agent with an agent.json at /a2a/APP."
+        ),
+        _value("--task-store-uri", "URI", "A database that gets a copy of each A2A task."),
         _list(
             "--trigger-sources", "SOURCE", "Serve pubsub or eventarc triggers.", _trigger_sources
         ),
@@ -118,13 +119,11 @@ def apply_flags(agents_dir: Path, flags: dict[str, Any]) -> dict[str, Any]:
     for name in given:
         if name not in known:
             raise click.UsageError(f"{_flag(name)} needs a newer google-adk than {_installed()}")
-        if name in _NEEDS and _NEEDS[name] not in given:
+        if name in _NEEDS and not given.get(_NEEDS[name]):
             raise click.UsageError(f"{_flag(name)} needs {_flag(_NEEDS[name])}")
-    if "a2a" in given:
-        if not importlib.util.find_spec("a2a"):
-            raise ValueError("--a2a needs the A2A SDK: pip install 'google-adk[a2a]'")
-        if not any([*agents_dir.glob("agent.json"), *agents_dir.glob("*/agent.json")]):
-            raise ValueError(f"--a2a found no agent with a card, agent.json, in {agents_dir}")
+    cards = [*agents_dir.glob("agent.json"), *agents_dir.glob("*/agent.json")]
+    if given.get("a2a") and not cards:
+        raise ValueError(f"--a2a found no agent with a card, agent.json, in {agents_dir}")
     return given
 
 

@@ -51,7 +51,11 @@ def login_options(command: F) -> F:
             metavar="CLAIM=VALUE",
             help="A token with this claim may act for every user. Can be repeated.",
         ),
-        _globs("--client-state", "client_state", "A state key that end users may write."),
+        _globs(
+            "--client-state",
+            "client_state",
+            "A state key that end users, or pages by AG-UI, may write.",
+        ),
         _globs("--client-tool", "client_tools", "A tool that end users may confirm or answer."),
         click.option(
             "--max-per-user",
@@ -74,7 +78,7 @@ def take_auth(flags: dict[str, Any], host: str) -> "JwtAuth | Literal[False] | N
 
     given = {name: value for name in _OF_JWT_AUTH if (value := flags.pop(name)) is not None}
     if flags.pop("no_auth"):
-        if given or flags["client_state"] or flags["client_tools"]:
+        if given or flags["client_tools"] or (flags["client_state"] and not flags["ag_ui"]):
             raise click.UsageError(
                 "--no-auth lets anyone do anything, so it takes no login's flags"
             )

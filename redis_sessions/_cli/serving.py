@@ -39,6 +39,7 @@ def load_services(agents_dir: Path) -> None:
 @click.command()
 @click.argument("agents_dir", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--web", is_flag=True, help="Serve ADK's development UI too.")
+@click.option("--ag-ui", is_flag=True, help="Serve AG-UI at /apps/APP/users/USER/ag-ui.")
 @click.option(
     "--share-all/--no-share-all",
     default=True,

@@ -21,6 +21,7 @@ from .._common.limits import MAX_PAGE
 from .._runs.model import OnBusy, Run
 from .._runs.request import RunRequest
 from .._runs.store import SealedFrame
+from .._state.secrets import without_secret_state
 from . import error_text
 
 NO_MESSAGE = "A run needs a newMessage with parts, or an invocationId"
@@ -86,6 +87,14 @@ def in_camel_case(record: Any) -> dict[str, Any]:
 def run_reply(run: Run) -> dict[str, Any]:
     is_withheld = run.error and is_for_end_user()
     return in_camel_case(run) | ({"error": error_text.of_run(run)} if is_withheld else {})
+
+
+def public_event(event: Event, run_id: str | None) -> Event:
+    """A copy for a protocol that wraps events in ways which the redaction of replies cannot see."""
+    fields = without_secret_state(_adk_server.for_client(event))
+    if is_for_end_user():
+        fields = error_text.left_out_of_events(fields, run_id)
+    return Event.model_validate_json(as_json(fields))
 
 
 def _split_for_stream(event: Event) -> list[Event]:

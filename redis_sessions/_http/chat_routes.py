@@ -1,6 +1,5 @@
 """`/run` and `/run_sse`: each starts a run, and follows it on the request that asked."""
 
-import asyncio
 import contextlib
 import time
 import traceback
@@ -22,11 +21,10 @@ from .._runs.store import SealedFrame
 from .._runs.worker import Started
 from . import bodies, following, sse
 from .errors import REFUSALS, answer_to, status_of, told
-from .login import expiry
 from .replica import Replica
 from .run_routes import OptionalHeader, start_run
 from .shutdown import ShuttingDownError
-from .sse import EventStream, Stream, while_connected
+from .sse import EventStream, Stream
 
 _PATHS = ("/run", "/run_sse")
 
@@ -56,19 +54,11 @@ def add_chat_routes(app: FastAPI, replica: Replica) -> None:
     async def follow(
         started: Started, request: Request
     ) -> AsyncIterator[AsyncIterator[SealedFrame]]:
-        try:
-            async with (
-                while_connected(request.receive),
-                following.events_of(replica, started) as events,
-            ):
-                yield events
-        except (ClientDisconnect, asyncio.CancelledError) as error:
-            # Some ASGI servers cancel a request whose client has left. So do we, at times.
-            is_our_doing = replica.drain.has_begun or expiry.has_passed(request.scope)
-            has_left = isinstance(error, ClientDisconnect) or not is_our_doing
-            if has_left and started.is_new and replica.on_disconnect == "abort":
-                await following.cancel(replica, started)
-            raise
+        async with (
+            following.while_wanted(replica, request, [started]),
+            following.events_of(replica, started) as events,
+        ):
+            yield events
 
     @app.post("/run", response_model=list[Event], response_model_exclude_none=True)
     async def run_agent(

@@ -3,8 +3,8 @@
 from typing import Any
 
 from .. import _adk
+from .._runs.failed_calls import FAILED_CALLS_KEY
 from .._runs.model import Run
-from .._runs.observer import FAILED_CALLS_KEY
 from .._sessions.open_calls import OWN_ERRORS
 
 SOMETHING_WENT_WRONG = "Something went wrong"

@@ -17,6 +17,7 @@ from .._common import errors
 from .._common.caller import is_end_user, is_for_end_user
 from .._common.limits import BadTextError
 from .._runs.model import AlreadyAnsweredError, RunEndedError
+from .._runs.task_store import TaskRefusesError
 from . import error_text
 from .scope_keys import CALLER
 from .shutdown import ShuttingDownError
@@ -30,6 +31,7 @@ _STATUSES: dict[type[Exception], int] = {
     errors.TurnLostError: 409,
     errors.SessionBusyError: 409,
     StaleSessionError: 409,
+    TaskRefusesError: 409,
     errors.FramesGoneError: 410,
     errors.LimitExceededError: 413,
     errors.IdempotencyError: 422,
@@ -54,7 +56,8 @@ def answer_to(error: BaseException, detail: str | None = None) -> Response:
     status = status_of(error)
     # Sending the message of a run that was cut short again might repeat a tool.
     was_cut_short = isinstance(error, RunEndedError) and error.run.status in _CUT_SHORT
-    seconds = None if was_cut_short else _RETRY_AFTER.get(status)
+    is_final = was_cut_short or isinstance(error, TaskRefusesError)
+    seconds = None if is_final else _RETRY_AFTER.get(status)
     headers = {"Retry-After": seconds} if seconds else None
     return JSONResponse({"detail": told(error, detail or str(error))}, status, headers)
 

@@ -1,8 +1,10 @@
-"""For a caller that waits for the run which it started: `/run`, `/run_sse`, A2A and triggers."""
+"""For a caller that waits for the run which it has started or joined."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+
+from starlette.requests import ClientDisconnect, Request
 
 from .._common import tasks
 from .._common.errors import turn_timeout
@@ -10,8 +12,10 @@ from .._runs.client import CANCEL_SECONDS
 from .._runs.store import SealedFrame
 from .._runs.worker import Started
 from .._store.executor import failing_as
+from .login import expiry
 from .replica import Replica
 from .shutdown import ShuttingDownError
+from .sse import while_connected
 
 
 @contextlib.asynccontextmanager
@@ -24,8 +28,34 @@ async def events_of(
     """
     with failing_as(may_have_landed=True):  # the run goes on once Redis is back
         frames = await _once_out_of_queue(replica, started)
-    async with contextlib.aclosing(frames), contextlib.aclosing(_events(replica, frames)) as events:
-        yield events
+    async with contextlib.aclosing(frames), contextlib.aclosing(_events(replica, frames)) as found:
+        yield found
+
+
+async def events(replica: Replica, started: Started) -> AsyncGenerator[SealedFrame]:
+    """The same frames, for a caller that waits for as long as the run is queued."""
+    frames = replica.worker.follow_to_success(started)
+    async with contextlib.aclosing(frames), contextlib.aclosing(_events(replica, frames)) as found:
+        async for frame in found:
+            yield frame
+
+
+@contextlib.asynccontextmanager
+async def while_wanted(
+    replica: Replica, request: Request, runs: Sequence[Started]
+) -> AsyncIterator[None]:
+    """Ends the block when the client leaves. With `--on-disconnect abort`, its own runs end too."""
+    try:
+        async with while_connected(request.receive):
+            yield
+    except (ClientDisconnect, asyncio.CancelledError) as error:
+        # Some ASGI servers cancel a request whose client has left. So do we, at times.
+        is_our_doing = replica.drain.has_begun or expiry.has_passed(request.scope)
+        has_left = isinstance(error, ClientDisconnect) or not is_our_doing
+        if has_left and replica.on_disconnect == "abort":
+            for started in (each for each in reversed(runs) if each.is_new):
+                await cancel(replica, started)
+        raise
 
 
 async def cancel(replica: Replica, started: Started) -> None:

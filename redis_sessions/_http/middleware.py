@@ -11,14 +11,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .._common.caller import acting_for, is_end_user
 from .._store import origins
-from . import sse
+from . import sockets, sse
 from .errors import REFUSALS, answer_to
 from .replica import LAST_WORDS_SECONDS, Replica
 from .scope_keys import CALLER, RUN_ID
 
 logger = logging.getLogger("redis_sessions")
 
-_TRY_AGAIN_LATER = 1013
 _CLIENT_CLOSED_REQUEST = 499
 
 
@@ -63,7 +62,7 @@ class RequestMiddleware:
                 with contextlib.suppress(RuntimeError, OSError):  # it may be closed already
                     if not has_begun:
                         await send({"type": "websocket.accept"})  # or the code would be lost
-                    await send({"type": "websocket.close", "code": _TRY_AGAIN_LATER})
+                    await send({"type": "websocket.close", "code": sockets.TRY_AGAIN_LATER})
         except Exception:
             app = scope["app"]
             has_own_answer = app.debug or app.exception_handlers.keys() & {500, Exception}

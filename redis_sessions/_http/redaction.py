@@ -8,12 +8,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .._common.caller import is_end_user
 from .._state.secrets import may_mention_secrets, parse_json, without_secret_state
-from . import error_text
+from . import error_text, sockets
 from .scope_keys import CALLER, IS_OURS, RUN_ID
 
 _DATA = b"data:"
 _UNREADABLE = b'{"error":"This is withheld, as it could not be checked for secrets"}'
-_INTERNAL_ERROR = 1011
 
 
 class RedactionMiddleware:
@@ -46,7 +45,7 @@ class RedactionMiddleware:
                     return start.update(message)
             elif message.get("text"):
                 message["text"] = cleaned(message["text"].encode()).decode()
-            elif message.get("code") == _INTERNAL_ERROR and is_end_user(scope.get(CALLER)):
+            elif message.get("code") == sockets.INTERNAL_ERROR and is_end_user(scope.get(CALLER)):
                 message["reason"] = error_text.SOMETHING_WENT_WRONG
             elif ("json" in kind or "event-stream" in kind) and needs_look(
                 body := message.get("body", b"")

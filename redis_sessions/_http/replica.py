@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from google.adk.cli.api_server import ApiServer
+from google.adk.sessions import Session
 
 from .. import _adk_server
 from .._backend import Backend
@@ -17,6 +18,7 @@ from .._runs.model import OnBusy, Settings
 from .._runs.worker import Worker
 from .._sessions.service import RedisSessionService
 from .._store.keys import Owner
+from .._turns.ticket import Purpose
 from .login.rights import Rights
 from .shutdown import Drain
 
@@ -25,9 +27,10 @@ OnDisconnect = Literal["abort", "continue"]
 USER = "/apps/{app_name}/users/{user_id}"
 SESSIONS = USER + "/sessions"
 SESSION = SESSIONS + "/{session_id}"
+AG_UI = USER + "/ag-ui"
 
 LAST_WORDS_SECONDS = 0.25
-"""Past the grace period, for a stream to say why it ends, and for the A2A SDK to store that."""
+"""Past the grace period, for a stream to say why it ends."""
 
 
 class _OnLoop(NamedTuple):
@@ -57,10 +60,17 @@ class Replica:
     def drain(self) -> Drain:
         return self._on_this_loop().drain
 
-    def turn(self, owner: Owner, wait: float) -> AbstractAsyncContextManager[None]:
+    async def session(self, owner: Owner) -> Session | None:
+        app, user, session_id = owner.ids
+        assert user is not None and session_id is not None
+        return await self.service.get_session(app_name=app, user_id=user, session_id=session_id)
+
+    def turn(
+        self, owner: Owner, wait: float, purpose: Purpose = "turn"
+    ) -> AbstractAsyncContextManager[None]:
         """Behind every run that came earlier, even one that has still to be adopted."""
         lease, adopts = self.settings.lease, functools.partial(self.worker.adopts, owner.app)
-        return self.service._turn(owner, wait, lease, adopts)
+        return self.service._turn(owner, wait, lease, adopts, purpose)
 
     @contextlib.asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:

@@ -11,13 +11,14 @@ from starlette.requests import HTTPConnection
 
 from .. import _adk_server
 from .._codec.values import clean_text
-from .._common.errors import TurnLostError
+from .._common.errors import TurnLostError, not_found
 from .._common.limits import MAX_PAGE
 from .._runs.client import CANCEL_SECONDS
 from .._sessions.drafts import draft
 from .._store.executor import failing_as
 from .._store.keys import Owner
-from .bodies import DEFAULT_LIMIT, PAGE_RESPONSES, Limit, page_reply
+from .._turns.ticket import CallUnderWayError, Purpose
+from .bodies import DEFAULT_LIMIT, PAGE_RESPONSES, Limit, json_reply, page_reply
 from .errors import bad_input
 from .replica import SESSION, SESSIONS, Replica
 from .sse import while_connected
@@ -86,7 +87,6 @@ class AppendingRoutes:
         self.wrappers: dict[tuple[str, str], Callable[..., Awaitable[Any]]] = {
             ("POST", SESSIONS): self._create,
             ("PATCH", SESSION): self._update,
-            ("WEBSOCKET", "/run_live"): self._update,
         }
         if _adk_server.can_rewind():
             self.wrappers["POST", SESSION + "/rewind"] = self._rewind
@@ -95,11 +95,15 @@ class AppendingRoutes:
         for (method, path), wrapper in self.wrappers.items():
             _adk_server.wrap_route(app, method, path, wrapper)
 
-    async def _update(self, serve: Serve, connection: HTTPConnection, **given: Any) -> Any:
-        if not (app_name := given["app_name"] or self._replica.adk.default_app_name):
-            return await serve()  # which refuses it
-        owner = self._replica.backend.session(app_name, given["user_id"], given["session_id"])
-        return await self._in_turn(serve, connection, owner, self._replica.turn_wait)
+    async def _update(self, serve: Serve, connection: HTTPConnection, req: Any, **ids: Any) -> Any:
+        replica, owner = self._replica, self._replica.backend.session(**ids)
+        with contextlib.suppress(CallUnderWayError):
+            return await self._in_turn(serve, connection, owner, replica.turn_wait, "update")
+        # With no event, which would make the call's Session stale.
+        await replica.service.update_state(**ids, delta=req.state_delta)
+        if not (session := await replica.service.get_session(**ids)):
+            raise not_found(owner.session)
+        return json_reply(_adk_server.for_client(session))
 
     async def _create(self, serve: Serve, connection: HTTPConnection, req: Any, **ids: str) -> Any:
         # ADK creates the session and then appends each event, so a bad one would leave a part.
@@ -109,7 +113,8 @@ class AppendingRoutes:
         serve = _in_several_writes(serve)
         if req is None or req.session_id is None:
             return await serve()
-        return await self._update(serve, connection, **ids, session_id=req.session_id)
+        owner = self._replica.backend.session(**ids, session_id=req.session_id)
+        return await self._in_turn(serve, connection, owner, self._replica.turn_wait)
 
     async def _rewind(self, serve: Serve, connection: HTTPConnection, req: Any, **ids: str) -> Any:
         replica = self._replica
@@ -132,7 +137,12 @@ class AppendingRoutes:
             await self._replica.worker.cancel(owner, run.id, wait=0)
 
     async def _in_turn(
-        self, serve: Serve, connection: HTTPConnection, owner: Owner, wait: float
+        self,
+        serve: Serve,
+        connection: HTTPConnection,
+        owner: Owner,
+        wait: float,
+        purpose: Purpose = "turn",
     ) -> Any:
         replica = self._replica
         async with contextlib.AsyncExitStack() as holding:
@@ -140,7 +150,7 @@ class AppendingRoutes:
                 await waiting.enter_async_context(replica.drain.limit())
                 if replica.on_disconnect == "abort" and isinstance(connection, Request):
                     await waiting.enter_async_context(while_connected(connection.receive))
-                await holding.enter_async_context(replica.turn(owner, wait))
+                await holding.enter_async_context(replica.turn(owner, wait, purpose))
             reply = await serve()
             with contextlib.suppress(TurnLostError):  # the work is done all the same
                 await holding.aclose()

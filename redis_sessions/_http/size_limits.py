@@ -5,10 +5,10 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .._common.errors import LimitExceededError
+from . import sockets
 from .item_count import ItemCount
 
 _LEAST_BODY_LIMIT = 32 * 2**20
-_TOO_BIG = 1009
 
 
 class SizeLimits:
@@ -54,8 +54,9 @@ class SizeLimits:
                 self._item_count().add(((message := await receive()).get("text") or "").encode())
                 return message
             except LimitExceededError as error:
-                await send({"type": "websocket.close", "code": _TOO_BIG, "reason": str(error)})
-                return {"type": "websocket.disconnect", "code": _TOO_BIG}
+                code, reason = sockets.TOO_BIG, sockets.fitted(str(error))
+                await send({"type": "websocket.close", "code": code, "reason": reason})
+                return {"type": "websocket.disconnect", "code": code}
 
         await route(scope, receive_or_close, send)
 

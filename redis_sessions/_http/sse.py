@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import Response
@@ -125,23 +125,15 @@ class ResumableStream(EventStream):
             await stream.write(block(data, event="error", id=stream.last_id, retry=_RECONNECT_MS))
 
 
-@contextlib.asynccontextmanager
-async def while_connected(receive: Receive) -> AsyncIterator[None]:
+def while_connected(receive: Receive) -> contextlib.AbstractAsyncContextManager[None]:
     """Ends the block with ClientDisconnect. The request's body must have been read."""
 
-    async def watch() -> None:
+    async def disconnect() -> Exception:
         while (await receive())["type"] != "http.disconnect":
             pass
-        timeout.reschedule(0)
+        return ClientDisconnect()
 
-    try:
-        async with asyncio.timeout(None) as timeout:
-            with tasks.alongside(watch, "watch for a disconnect"):
-                yield
-    except TimeoutError:
-        if timeout.expired():
-            raise ClientDisconnect from None
-        raise
+    return tasks.ended_by(disconnect, "watch for a disconnect")
 
 
 def for_web_ui(scope: Scope, send: Send) -> Send:

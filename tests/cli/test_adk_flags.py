@@ -101,12 +101,15 @@ async def test_the_flags_take_effect_on_two_replicas(server, agents, tmp_path):
         task = await send(a, OPEN_GATE)
         assert state_of(await get_task(b, task)) == "completed"
 
-        # A task that outlives its request gets the grace period, and is not left "working".
+        # A task that outlives its request goes on elsewhere.
         task = await send(b, tmp_path / "never", polling=True)
         await began(RedisSessionService(server.url), **CONTEXT)
         b.process.terminate()
         await asyncio.to_thread(b.process.wait, 10)
-        assert state_of(await get_task(a, task)) == "failed"
+        run = await a.get(
+            "/apps/gated/users/{user_id}/sessions/{session_id}/runs".format(**CONTEXT)
+        )
+        assert run.json()[0]["taskId"] == task.id
 
 
 async def test_the_flags_that_need_google_cloud_reach_create_app(agents, monkeypatch):

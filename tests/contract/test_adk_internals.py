@@ -12,6 +12,7 @@ import pytest
 from google.adk.agents import BaseAgent, SequentialAgent
 from google.adk.cli import api_server
 from google.adk.cli.fast_api import get_fast_api_app
+from google.adk.cli.trigger_routes import TriggerRouter
 from google.adk.runners import InMemoryRunner
 from google.adk.sessions import Session
 from google.genai import types
@@ -19,6 +20,7 @@ from support.serving import AGENTS
 
 import redis_sessions
 from redis_sessions import _adk, _adk_server
+from redis_sessions._http import trigger_routes
 from redis_sessions._http.replica import SESSION, SESSIONS
 
 IS_OLDEST = importlib.metadata.version("google-adk").startswith("2.8.")
@@ -161,8 +163,14 @@ def test_its_tracing_middleware_does_nothing_with_the_response(app):
 
 def test_its_other_routes_ask_the_server_for_their_runner():
     texts = {path.name: text for path, text in source_of(google.adk).items()}
-    for module in "fast_api.py", "trigger_routes.py":
-        assert ".get_runner_async(" in texts[module], CHANGED.format(f"the runners of {module}")
+    assert ".get_runner_async(" in texts["fast_api.py"], CHANGED.format("its routes' runners")
+
+
+def test_its_triggers_run_their_agent_through_one_method():
+    router = TriggerRouter(None)
+    taken = inspect.signature(router._run_agent).parameters.keys()
+    ours = inspect.signature(trigger_routes._run).parameters.keys()
+    assert taken <= ours and router._semaphore, CHANGED.format("TriggerRouter._run_agent")
 
 
 def test_no_other_module_patches_adk_or_names_what_is_private_to_it():

@@ -3,10 +3,8 @@
 import asyncio
 
 import pytest
-from a2a.types import CancelTaskRequest
 from google.genai import types
-from support import a2a_peer
-from support.a2a_peer import CONTEXT, get_task, send, state_of
+from support.a2a_peer import CONTEXT, send, state_of
 from support.helpers import eventually, texts
 from support.serving import AGENTS, GATED, OPEN_GATE, began, served, transcript
 
@@ -55,19 +53,6 @@ async def test_two_first_a2a_messages_run_one_after_the_other(server, service, t
     assert await transcript(service, **CONTEXT) == [str(gate), "began", "ended"] * 2
 
 
-async def test_an_a2a_task_holds_the_turn_after_its_reply_until_cancelled(service, tmp_path):
-    async with served(service, a2a=True, turn_wait=0) as client:
-        first = await send(client, tmp_path / "never", polling=True)
-        await context_began(service)
-        assert state_of(await send(client, OPEN_GATE)) == "failed"
-        assert OPEN_GATE not in await transcript(service, **CONTEXT)
-
-        await (await a2a_peer.connect(client)).cancel_task(CancelTaskRequest(id=first.id))
-        assert state_of(await get_task(client, first)) == "canceled"
-        async with service.turn(**GATED | CONTEXT, wait=5):  # sooner than the lease would lapse
-            pass
-
-
 async def test_a_trigger_holds_the_turn(service, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     async with served(
@@ -110,12 +95,12 @@ async def test_an_a2a_message_is_a_run_that_any_replica_can_stop(server, service
         await context_began(service)
         (run,) = (await b.get(runs)).json()
         assert (await b.post(f"{runs}/{run['id']}/cancel")).json()["status"] == "cancelled"
-        assert state_of(await sending) == "failed"
+        assert state_of(await sending) == "canceled"
         assert state_of(await send(a, OPEN_GATE)) == "completed"
 
 
 async def lent_runner(service, app_name, **options):
-    """As A2A and the triggers get theirs."""
+    """As the reasoning-engine routes get theirs."""
     app = create_app(agents_dir=AGENTS, service=service, use_local_storage=False, **options)
     await service.create_session(**GATED | {"app_name": app_name})
     return await api_server_of(app).get_runner_async(app_name)

@@ -94,13 +94,13 @@ async def test_adks_own_memory_gets_the_events_that_a_turn_skipped(server, agent
         use_local_storage=False,
     )
     adk = api_server_of(app)
-    runner = await adk.get_runner_async("diary")  # as A2A and the triggers get theirs
+    runner = await adk.get_runner_async("diary")  # as the reasoning-engine routes get theirs
     await service.create_session(**IDS)
     for text in "zebra " * 200, "hay " * 200, "hay " * 200, "remember":
         said = types.UserContent(text)
         async for _ in runner.run_async(user_id="ada", session_id="s1", new_message=said):
             pass
-    skipping = await runner.session_service.get_session(**IDS)
+    skipping = await service.get_session(**IDS, config=SkipCompacted(overlap=0))
     assert "zebra" not in str(skipping.events)
     assert service.reads == [SkipCompacted(overlap=0)] * 5
     found = await adk.memory_service.search_memory(app_name="diary", user_id="ada", query="zebra")

@@ -8,7 +8,6 @@ import shutil
 import httpx
 import pytest
 from fastapi import APIRouter, HTTPException
-from support import login
 from support.login import BANK, SESSION, USER, bank, bearer, live, request, say
 from support.servers import HOST
 from support.serving import AGENTS, event_stream
@@ -21,6 +20,7 @@ from redis_sessions.server import create_app
 ALL_FLAGS = {
     "web": True,
     "a2a": True,
+    "ag_ui": True,
     "auto_create_session": True,
     "allow_origins": ["http://localhost"],
     "trigger_sources": ["pubsub", "eventarc"],
@@ -28,7 +28,7 @@ ALL_FLAGS = {
 }
 OPEN = re.compile(r"/health|/ready|/a2a/\w+/\.well-known/agent-card\.json")
 OF_A_USER = re.compile(r"/apps/{app_name}/users/{user_id}(/.*)?|/run|/run_sse|/run_live")
-A2A = re.compile(r"/a2a/\w+")
+A2A = re.compile(r"/a2a/\w+/?")
 BODIES = {
     "/run": request(),
     "/run_sse": request(),
@@ -202,49 +202,6 @@ async def test_a_change_to_the_apps_state_does_not_say_who_made_it(service, issu
         await say(nobody.ada, "announce")
         data = (await anext(blocks))["data"]
     assert "app:news" in data and '"ada"' not in data and '"s1"' not in data
-
-
-async def rpc(client, method, **params):
-    body = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
-    reply = await client.post("/a2a/bank", json=body, headers={"A2A-Version": "1.0"})
-    return reply.raise_for_status().json()
-
-
-async def by_a2a(client, *parts, **fields):
-    message = {"messageId": "m", "role": "ROLE_USER", "contextId": "s1", "parts": parts} | fields
-    reply = await rpc(client, "SendMessage", message=message)
-    return reply.get("result", {}).get("task", reply)
-
-
-async def test_an_a2a_task_and_its_context_are_their_callers(service, issuer):
-    async with bank(service, issuer, a2a=True) as nobody:
-        ada, bob = nobody.ada, nobody.bob
-        task = await by_a2a(ada, {"text": "export"})
-        await by_a2a(bob, {"text": "whoami"})
-        for method in "GetTask", "CancelTask":
-            assert "not found" in (await rpc(bob, method, id=task["id"]))["error"]["message"]
-        assert "error" in await by_a2a(bob, {"text": "hello"}, taskId=task["id"])
-        assert task["id"] not in str(await rpc(bob, "ListTasks"))
-        assert (await rpc(ada, "GetTask", id=task["id"]))["result"]["id"] == task["id"]
-        events = (await bob.get(SESSION.replace("ada", "bob"))).json()["events"]
-    assert login.result_in(events)["caller"]["user_id"] == "bob"
-    assert "whoami" not in repr(await service.get_session(**BANK))
-
-
-async def test_an_end_user_cannot_approve_or_read_an_exception_by_a2a(service, issuer):
-    async with bank(service, issuer, a2a=True) as nobody:
-        call = await login.last_call(nobody.ada, "refund")
-        answer = {"id": call["id"], "name": call["name"], "response": {"confirmed": True}}
-        part = {"data": answer, "metadata": {"adk_type": "function_response"}}
-        task = await by_a2a(nobody.ada, part)
-        assert task["status"]["state"] == "TASK_STATE_FAILED" and "--client-tool" in str(task), task
-        assert "refunded_by" not in (await service.get_session(**BANK)).state
-        await by_a2a(nobody.operator, {"text": "hello"})
-
-        for text in "boom", "stumble":
-            task = await by_a2a(nobody.ada, {"text": text})
-            stored = await rpc(nobody.ada, "GetTask", id=task["id"])
-            assert "went wrong in run" in str(task) and "hunter2" not in str([task, stored])
 
 
 async def test_a_trigger_goes_by_its_own_login_only_if_that_names_who_may_call(service, issuer):

@@ -3,11 +3,14 @@
 import tempfile
 
 import pytest
+from a2a.types import CancelTaskRequest, ListTasksRequest
 from google.adk.sessions.base_session_service import GetSessionConfig
+from support import a2a_peer
 from support.cli import cli
 from support.compacted import history
 from support.helpers import APP, REPOSITORY, SESSION, USER, event, eventually, take, texts, write
 from support.matrix import SINGLE_SERVERS
+from support.serving import served
 from support.shopkeeper import IDS, Shop, end_of, start
 
 from redis_sessions import (
@@ -79,6 +82,16 @@ async def runs(store, wire):
         assert [each.id for each in (await successor.page(**IDS)).items] == [queued.id, run.id]
 
 
+async def tasks(store, wire):
+    async with served(store.service(), a2a=True) as client:
+        task = await a2a_peer.send(client, "export all", "desk")
+        peer = await a2a_peer.connect(client, "desk")
+        await peer.cancel_task(CancelTaskRequest(id=task.id))
+        assert [*map(a2a_peer.state_of, (await peer.list_tasks(ListTasksRequest())).tasks)] == [
+            "canceled"
+        ]
+
+
 async def artifacts(store, wire):
     service, file = RedisArtifactService(store.service()), {**SESSION, "filename": "a.txt"}
     assert await service.save_artifact(**file, artifact={"text": "a"}) == 0
@@ -142,7 +155,7 @@ async def deletion(store, wire):
 
 
 STEPS = [sessions, changes, turns, an_abandoned_intent, transfer, runs, compacted_history]
-STEPS += [artifacts, another_store, memory, archive, deletion]
+STEPS += [tasks, artifacts, another_store, memory, archive, deletion]
 
 
 @pytest.mark.parametrize("name", ["embedded", *SINGLE_SERVERS])

@@ -47,9 +47,6 @@ async def served(service, is_stopped_in_full=False, **options):
         async with http_client(port, timeout=30) as client:
             yield client
     finally:
-        # The A2A SDK's own tasks can deadlock if they are cancelled while they wind down.
-        if ending := [each for each in asyncio.all_tasks() if each.get_name()[:9] == "consumer:"]:
-            await asyncio.wait(ending, timeout=0.5)
         server.should_exit, server.force_exit = True, not is_stopped_in_full
         await running
 

@@ -5,7 +5,7 @@ import re
 
 from starlette.routing import BaseRoute
 
-from ..replica import SESSION, SESSIONS, USER
+from ..replica import AG_UI, SESSION, SESSIONS, USER
 
 
 class Access(enum.Enum):
@@ -52,11 +52,14 @@ _ROUTES = {
         ("GET", _FILE + "/versions/{version_id}"),
         ("GET", _FILE + "/versions/{version_id}/metadata"),
         ("POST", _A2A),
+        ("POST", _A2A + "/"),
+        ("POST", AG_UI + "/stop"),
     ],
     Access.OWNER_STREAM: [
         ("POST", "/run"),
         ("POST", "/run_sse"),
         ("WEBSOCKET", "/run_live"),
+        ("POST", AG_UI),
         ("GET", _RUN + "/events"),
         ("GET", SESSION + "/live"),
         ("GET", USER + "/changes"),

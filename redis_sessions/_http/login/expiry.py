@@ -8,9 +8,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..._common.caller import Caller
 from .. import sse
+from ..scope_keys import STREAM_ERROR
+from ..sockets import POLICY_VIOLATION
 
 CLOCK_SKEW_SECONDS = 30
-POLICY_VIOLATION = 1008
 
 _TIMEOUT = "redis_sessions.expiry"
 _EXPIRED = "The token has expired. Connect again with a new one"
@@ -46,8 +47,12 @@ async def serve_until_expiry(
         if scope["type"] == "websocket":
             await send({"type": "websocket.close", "code": POLICY_VIOLATION, "reason": _EXPIRED})
         else:
-            last = sse.block({"error": _EXPIRED, "status": 401}, event="error")
+            last = scope.get(STREAM_ERROR, _error_block)(_EXPIRED, 401)
             await send({"type": "http.response.body", "body": last})
+
+
+def _error_block(text: str, status: int) -> bytes:
+    return sse.block({"error": text, "status": status}, event="error")
 
 
 def _opens_stream(message: Message) -> bool:

@@ -14,8 +14,9 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ... import _adk_server
-from ..._common.caller import Caller, act_for, is_end_user
-from ..replica import Replica
+from ..._common.caller import Caller, act_for, current_caller, is_end_user
+from .. import sockets
+from ..replica import AG_UI, Replica
 from ..scope_keys import CALLER
 from . import expiry, tokens
 from .access import Access, access_to, method_of
@@ -28,7 +29,6 @@ Authenticate = Callable[[HTTPConnection], Awaitable[Caller | None]]
 _OWNERS = Access.OWNER, Access.OWNER_STREAM
 _MAX_REQUESTS = 100
 """Of one end user at once, besides streams. A browser sends no more on one connection."""
-_LONGEST_CLOSE_REASON = 123
 
 
 class Gate:
@@ -48,6 +48,8 @@ class Gate:
         for route in list(app.routes):
             if method_of(route) == "WEBSOCKET":
                 _adk_server.wrap_requests(route, self._check_frames)
+            if vars(route).get("path") == AG_UI:  # it checks the messages that it makes of a body
+                continue
             if access_to(route) in _OWNERS and (body := getattr(route, "body_field", None)):
                 check = functools.partial(self._check_body, body.name)
                 _adk_server.wrap_route(app, method_of(route), vars(route)["path"], check)
@@ -95,6 +97,12 @@ class Gate:
                     await _adk_server.plain_runner(self._replica.adk, app)
             await expiry.serve_until_expiry(route, caller, scope, receive, send)
 
+    def counting_stream(self) -> contextlib.AbstractContextManager[None]:
+        """For a request that turns out to be one."""
+        if is_end_user(caller := current_caller()):
+            return self._counting(Access.OWNER_STREAM, caller)
+        return contextlib.nullcontext()
+
     @contextlib.contextmanager
     def _counting(self, access: Access, caller: Caller) -> Iterator[None]:
         key, most = (caller.user_id, access), self._most_open[access]
@@ -141,8 +149,7 @@ class Gate:
                 frame = LiveRequest.model_validate_json(message.get("text") or "{}")
                 await self._check(connection, {"session_id": ""} | ids | fields_in(frame))
         except HTTPException as refusal:
-            reason = refusal.detail.encode()[:_LONGEST_CLOSE_REASON].decode(errors="ignore")
-            code = expiry.POLICY_VIOLATION
+            code, reason = sockets.POLICY_VIOLATION, sockets.fitted(refusal.detail)
             await send({"type": "websocket.close", "code": code, "reason": reason})
             return {"type": "websocket.disconnect", "code": code}
         return message

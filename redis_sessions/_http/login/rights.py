@@ -14,23 +14,26 @@ from pydantic.alias_generators import to_camel
 from ... import _adk
 from ..._common.caller import Caller
 from ..._common.limits import check_globs
+from ..._runs.failed_calls import FAILED_CALLS_KEY
 from ..._runs.model import AlreadyAnsweredError
-from ..._runs.observer import FAILED_CALLS_KEY
+from ..._runs.page import MESSAGE_KEY, PAGE_CALLS_KEY, is_page_call
 from ..._runs.recovery.trail import STATUS_KEY
-from ..._sessions.open_calls import has_been_answered
+from ..._sessions.open_calls import Call, has_been_answered
 from ..._state.secrets import is_secret
+from ..._store.keys import Owner
 from .refusals import forbidden, not_yours
 
 _FREE_FIELDS = frozenset(
     {
         *("app_name", "session_id", "streaming", "on_busy", "function_call_event_id"),
-        *("filename", "rewind_before_invocation_id"),
+        *("filename", "rewind_before_invocation_id", "thread_id", "run_id"),
         *("blob", "activity_start", "activity_end", "audio_stream_end", "partial", "close"),
     }
 )
 _FREE_IN_A_PART = frozenset(
     {"text", "inline_data", "media_resolution", "video_metadata", "part_metadata"}
 )
+_OUR_METADATA = STATUS_KEY, FAILED_CALLS_KEY, MESSAGE_KEY, PAGE_CALLS_KEY
 _SHOWN_CHARACTERS = 40  # a WebSocket's reason for closing is short
 
 
@@ -83,20 +86,37 @@ class Rights:
             if not may_be_retry and any(has_been_answered(each.id, events) for each in answers):
                 raise HTTPException(403, str(AlreadyAnsweredError()))
 
+    async def check_message(
+        self, caller: Caller, session: Owner, message: types.Content | None, *, may_be_retry: bool
+    ) -> None:
+        """For one that another protocol's request has been turned into."""
+        fields = dict(zip(("app_name", "user_id", "session_id"), session.ids, strict=True))
+        await self.check(caller, {**fields, "new_message": message}, may_be_retry=may_be_retry)
+
+    @property
+    def has_client_state(self) -> bool:
+        return bool(self._client_state)
+
+    def is_client_state(self, key: str) -> bool:
+        """A wildcard does not reach a secret, such as the token that a tool will use."""
+        is_listed = key in self._client_state
+        return is_listed or (_matches(key, self._client_state) and not is_secret(key, None))
+
+    def may_answer(self, waiting: Call) -> bool:
+        is_own = waiting.call.name == _adk.CREDENTIAL_CALL or is_page_call(
+            waiting.event, waiting.id
+        )
+        return is_own or _matches(_tool_of(waiting.call), self._client_tools)
+
     def _check_state(self, state: Mapping[str, Any]) -> None:
         for key in state:
-            # A wildcard does not reach a secret, such as the token that a tool will use.
-            is_listed = key in self._client_state
-            if not is_listed and (is_secret(key, None) or not _matches(key, self._client_state)):
+            if not self.is_client_state(key):
                 raise forbidden(f"write the state key {_shown(key)}", "--client-state")
 
     async def _check_answers(
         self, answers: list[types.FunctionResponse], app: str, caller: Caller, session_id: str
     ) -> list[Event]:
         """By the stored call, as ADK goes by an answer's id. Gives the session's events."""
-        for answer in answers:
-            if answer.name not in (_adk.CONFIRMATION_CALL, _adk.CREDENTIAL_CALL):
-                self._check_tool(answer.name or "")
         session = await self._sessions.get_session(
             app_name=app, user_id=caller.user_id, session_id=session_id
         )
@@ -106,11 +126,14 @@ class Rights:
                 calls_by_id.setdefault(call.id, []).append((event, call))
         for answer in answers:
             calls = calls_by_id.get(answer.id, [])
+            is_for_page = calls and all(is_page_call(event, call.id) for event, call in calls)
+            if not (is_for_page or answer.name in (_adk.CONFIRMATION_CALL, _adk.CREDENTIAL_CALL)):
+                self._check_tool(answer.name or "")
             if not calls or not all(_waits_for(answer, *each) for each in calls):
                 raise forbidden("give a result for an id and a name that no waiting call has")
             for _, call in calls:
                 if call.name == _adk.CONFIRMATION_CALL:
-                    self._check_tool((call.args or {})["originalFunctionCall"]["name"])
+                    self._check_tool(_tool_of(call))
         return events
 
     def _check_tool(self, name: str) -> None:
@@ -143,7 +166,7 @@ def _check_file(part: types.Part, app: str, caller: Caller) -> None:
 def _check_metadata(metadata: Mapping[str, Any]) -> None:
     """ADK copies it to the agent's events, where it keeps such things as a remote agent's task."""
     for key in metadata:
-        if key in (STATUS_KEY, FAILED_CALLS_KEY) or key.startswith(_adk.METADATA_PREFIXES):
+        if key in _OUR_METADATA or key.startswith(_adk.METADATA_PREFIXES):
             raise forbidden(f"send the customMetadata key {_shown(key)}")
 
 
@@ -159,6 +182,12 @@ def _forbidden_part(field: str) -> HTTPException:
 def _waits_for(answer: types.FunctionResponse, event: Event, call: types.FunctionCall) -> bool:
     is_waiting = call.name in _adk.REQUEST_CALLS or call.id in (event.long_running_tool_ids or ())
     return is_waiting and call.name == answer.name
+
+
+def _tool_of(call: types.FunctionCall) -> str:
+    """For a confirmation, the tool that it is about."""
+    is_confirmation = call.name == _adk.CONFIRMATION_CALL
+    return (call.args or {})["originalFunctionCall"]["name"] if is_confirmation else call.name or ""
 
 
 def _matches(name: str, globs: Iterable[str]) -> bool:

@@ -1,0 +1,10 @@
+"""Why a WebSocket is closed."""
+
+POLICY_VIOLATION, TOO_BIG, INTERNAL_ERROR, TRY_AGAIN_LATER = 1008, 1009, 1011, 1013
+
+_LONGEST_REASON_BYTES = 123
+
+
+def fitted(reason: str) -> str:
+    """With a longer one, the client would get no code at all."""
+    return reason.encode(errors="replace")[:_LONGEST_REASON_BYTES].decode(errors="ignore")
