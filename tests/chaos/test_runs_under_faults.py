@@ -55,7 +55,7 @@ FULL = {"status": "failed", "error": "StoreFullError: Redis is out of memory"}
 UNDONE = {"status": "interrupted", "error": ROLLED_BACK}
 WORN_OUT = {"status": "interrupted", "error": "Its replica stopped, and so did all 3 attempts"}
 RESTART = Frame("", "restart", {})
-# By the number of the order. Those up to 2 come before any fault, each in a session of its own.
+# By the number of the order. Those up to 4 come before any fault, each in a session of its own.
 TAMPERINGS = {
     0: [  # stopped in the middle of an answer
         ("0 stop markers", lambda f: f.drop_events(lambda each: each.interrupted)),
@@ -101,6 +101,14 @@ TAMPERINGS = {
         ("differ", lambda f: f.order.frames.pop(-3)),
         ("differ", lambda f: f.order.frames.insert(0, f.order.frames[0])),
     ],
+    **dict.fromkeys(  # succeeded, by A2A and by AG-UI
+        (3, 4),
+        (
+            ("its client shows", lambda f: f.order.told.said.append(f.order.told.said[-1])),
+            ("had ended as cancelled", lambda f: setattr(f.order.told, "status", "cancelled")),
+            ("ran 2 times", lambda f: f.note()),
+        ),
+    ),
 }
 
 
@@ -108,7 +116,7 @@ def test_runs_survive_each_fault_and_any_tampering_is_caught():
     evidence = run("single", runs=24, faults=len(ROUND), seed=1)
     assert problems(evidence) == []
     assert {fault.kind for fault in evidence.faults} == set(ROUND)
-    calm = replace(evidence, orders=evidence.orders[:3], faults=[])
+    calm = replace(evidence, orders=evidence.orders[:5], faults=[])
     calm.sessions = {order.ids: evidence.sessions[order.ids] for order in calm.orders}
     assert problems(calm) == []
     for number, tamperings in TAMPERINGS.items():

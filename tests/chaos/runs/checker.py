@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 
-from chaos.runs import causes, history
+from chaos.runs import causes, history, protocols
 from chaos.runs.faults import LOSSY_ROUND
 
 
@@ -12,7 +12,7 @@ def problems(evidence):
     for ids, session in evidence.sessions.items():
         found += [f"{'/'.join(ids)}: {each}" for each in _check_session(session)]
     checks = causes.check_ending, causes.check_moves, _check_frames, _check_follower
-    checks += history.check_calls, history.check_steps, history.check_stop
+    checks += history.check_calls, history.check_steps, history.check_stop, protocols.check_told
     for case in evidence.cases():
         name = case.order.text if case.order else case.run.id
         cases_by_order[name].append(case)
@@ -65,7 +65,7 @@ def _check_order(order, cases, losses):
 def _check_follower(case):
     """It may have seen frames that a rollback has since undone, even the end."""
     order = case.order
-    if not order or order.run_id != case.run.id or order.trouble:
+    if not order or order.protocol != "runs" or order.run_id != case.run.id or order.trouble:
         return
     told = next((frame.data["endedAt"] for frame in order.frames if frame.kind == "end"), 0)
     if told != case.run.ended_at and any(loss.spans(told) for loss in case.met(*LOSSY_ROUND)):

@@ -13,6 +13,7 @@ from support.servers import HOST
 
 APP, USERS = "shop", 8
 ORDERS_PER_SESSION = 6
+PROTOCOLS = "runs", "runs", "runs", "a2a", "ag-ui"
 PATIENCE_SECONDS = 120
 
 
@@ -40,6 +41,12 @@ class Order:
     cancelled_at: float | None = None
     """When it first asked for that."""
     trouble: str | None = None
+    told: object = None
+    """By A2A or AG-UI, what it has made of the replies, once they have come to an end."""
+
+    @property
+    def protocol(self):
+        return PROTOCOLS[self.number % len(PROTOCOLS)]
 
     @property
     def text(self):
@@ -48,10 +55,10 @@ class Order:
     @property
     def ids(self):
         """Neighbouring orders of a user share a session, so runs queue behind each other."""
-        return (
-            f"u{self.number % USERS}",
-            f"s{self.round}-{self.number // (USERS * ORDERS_PER_SESSION)}",
+        session = (
+            f"u{self.number % USERS}-{self.round}-{self.number // (USERS * ORDERS_PER_SESSION)}"
         )
+        return f"A2A_USER_{session}", session  # as A2A names its user without a login
 
     @property
     def runs_path(self):
@@ -71,6 +78,8 @@ class Refused(Exception):
 
 
 class Customers:
+    """By the routes for runs. A subclass sends, follows and cancels by another protocol."""
+
     def __init__(self, client, ports, chance):
         self._client, self._ports, self._chance = client, ports, chance
 
@@ -119,7 +128,7 @@ class Customers:
         url = self._anywhere(f"{order.runs_path}/{order.run_id}/events")
         headers = {"Last-Event-ID": order.frames[-1].id} if order.frames else {}
         async with self._client.stream("GET", url, headers=headers) as response:
-            if not await _is_answered(response):
+            if not await is_answered(response):
                 return
             fields = {}
             async for line in response.aiter_lines():
@@ -144,7 +153,7 @@ class Customers:
         while True:
             with contextlib.suppress(httpx.TransportError):
                 response = await self._client.post(self._anywhere(path), **request)
-                if await _is_answered(response):
+                if await is_answered(response):
                     return response.json()
             await asyncio.sleep(0.05)
 
@@ -152,7 +161,7 @@ class Customers:
         return f"http://{HOST}:{self._chance.choice(self._ports)}{path}"
 
 
-async def _is_answered(response):
+async def is_answered(response):
     if not response.is_success and response.status_code != 503:
         raise Refused(response.status_code, response.url.path, await response.aread())
     return response.is_success

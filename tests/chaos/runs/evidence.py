@@ -92,6 +92,7 @@ class Evidence:
             f"{len(stops):,} stops marked, {sum(bool(e.content) for e in stops):,} with text; "
             f"{sum(len(order.frames) for order in self.orders):,} frames followed over "
             f"{sum(order.connections for order in self.orders):,} connections; "
+            f"orders by protocol: {dict(Counter(order.protocol for order in self.orders))}; "
             f"{len(self.faults)} faults, met by so many runs: {dict(met)}"
         )
 

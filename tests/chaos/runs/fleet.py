@@ -36,6 +36,7 @@ class Fleet:
         ports = [port for port in self.ports if port not in taken]
         command = [BIN / "redis-sessions", "serve", Path(__file__).parent / "agents"]
         command += ["--url", self._url, "--turn-lease", LEASE, "--shutdown-grace", GRACE]
+        command += ["--a2a", "--ag-ui"]
         environment = os.environ | {"ORDER_LEDGER": str(self.ledger.path)}
         for port in ports:
             address = ["--host", HOST, "--port", port]

@@ -11,10 +11,11 @@ from pathlib import Path
 import httpx
 
 from chaos.run import TOPOLOGIES
-from chaos.runs.customers import APP, PATIENCE_SECONDS, Customers, Order
+from chaos.runs.customers import APP, PATIENCE_SECONDS, PROTOCOLS, Customers, Order
 from chaos.runs.evidence import Evidence, StoredSession
 from chaos.runs.faults import LOSSY_ROUND, ROUND, Faults
 from chaos.runs.fleet import LEASE, Fleet
+from chaos.runs.protocols import A2aCustomers, AgUiCustomers
 from redis_sessions import RedisSessionService
 from redis_sessions._runs.store import RunStore
 
@@ -29,7 +30,7 @@ STALLS = {
 def run(topology, runs, faults, seed, *, loses_writes=False):
     start, options = TOPOLOGIES[topology]
     chance, kinds = random.Random(seed), LOSSY_ROUND if loses_writes else ROUND
-    numbers, rounds = itertools.count(len(STALLS) + 1), []
+    numbers, rounds = itertools.count(len(PROTOCOLS)), []
     for index in range(faults):
         if index % len(kinds) == 0:
             rounds.append([])
@@ -48,14 +49,16 @@ def run(topology, runs, faults, seed, *, loses_writes=False):
 
 async def _run(url, fleet, faults, rounds, seed):
     """Each round has its own sessions, which are read before stream_ttl can pass."""
-    calm = [Order(number, 0, place) for number, place in enumerate([*STALLS, None])]
+    calm = [Order(number, 0, place) for number, place in enumerate([*STALLS, None, None, None])]
     orders, sessions = [], {}
     async with (
         RedisSessionService(url, cache_bytes=0, call_timeout=60) as service,
         # A customer soon leaves a replica that has hung.
         httpx.AsyncClient(timeout=3 * LEASE, trust_env=False) as client,
     ):
-        customers = Customers(client, fleet.ports, random.Random(seed))
+        kinds = {"runs": Customers, "a2a": A2aCustomers, "ag-ui": AgUiCustomers}
+        chance = random.Random(seed)
+        customers = {name: kind(client, fleet.ports, chance) for name, kind in kinds.items()}
 
         async def play(some, placing):
             ids = {order.ids: order for order in some}
@@ -63,7 +66,7 @@ async def _run(url, fleet, faults, rounds, seed):
                 await service.create_session(app_name=APP, user_id=user, session_id=session)
             await placing()
             orders.extend(some)
-            sessions.update({key: await _read(service, customers, ids[key]) for key in ids})
+            sessions.update({key: await _read(service, customers["runs"], ids[key]) for key in ids})
 
         await play(calm, functools.partial(_place_calmly, customers, fleet.ledger, calm))
         for shares in rounds:
@@ -73,14 +76,14 @@ async def _run(url, fleet, faults, rounds, seed):
 
 
 async def _place_calmly(customers, ledger, orders):
-    """Before any fault, so that the shortest run has a stop in each place, and a success."""
+    """Before any fault, so that the shortest run has a stop in each place, and successes."""
 
     async def place(order):
-        await customers.send(order)
+        await (theirs := customers[order.protocol]).send(order)
         if fields := STALLS.get(order.stalls_in):
             await asyncio.to_thread(ledger.wait_for, 0, order=order.text, **fields)
-            await customers.cancel(order)
-        await customers.follow(order)
+            await theirs.cancel(order)
+        await theirs.follow(order)
 
     async with asyncio.timeout(PATIENCE_SECONDS):
         await asyncio.gather(*map(place, orders))
@@ -93,7 +96,9 @@ async def _place_under_faults(customers, faults, shares):
     async def place(some):
         for order in some:
             await room.acquire()
-            tasks.create_task(customers.place(order)).add_done_callback(lambda _: room.release())
+            tasks.create_task(customers[order.protocol].place(order)).add_done_callback(
+                lambda _: room.release()
+            )
 
     async with asyncio.TaskGroup() as tasks:
         for kind, share in shares:
