@@ -33,7 +33,7 @@ from ... import _adk_server
 from ..._codec.cursors import from_cursor, to_cursor
 from ..._common import tasks
 from ..._common.caller import current_caller, is_end_user
-from ..._common.errors import IdempotencyError
+from ..._common.errors import IdempotencyError, StoreUnavailableError
 from ..._common.limits import check_name
 from ..._runs.client import CANCEL_SECONDS
 from ..._runs.request import RunRequest
@@ -207,7 +207,11 @@ class Handler(RequestHandler):
             if not (reading.stored and reading.stored.record.has_message(message_id)):
                 raise _refusal_by(reading) from None
             return reading
-        reading = await self._tasks.get(session, task_id)
+        try:
+            reading = await self._tasks.get(session, task_id)
+        except errors.TaskNotFoundError:  # which would say that the client had named a wrong one
+            problem = "The task was gone once it had begun, by a failover or a delete."
+            raise StoreUnavailableError(problem, may_have_landed=True) from None
         if self._tasks.copies and started.is_new:
             tasks.spawn(self._tasks.settled(reading), "copy a task's end")
         return reading

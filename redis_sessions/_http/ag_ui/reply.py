@@ -46,6 +46,7 @@ class Reply:
         self._interrupting = _REASONS.keys() - declared if request.protocol_version else set()
         self._transcript = Transcript(request.messages, self._interrupting)
         self._run: Run | None = None
+        self._given: set[str] = set()
 
     async def events(
         self, runs: Sequence[Started], session: Session | None
@@ -98,6 +99,10 @@ class Reply:
             self._run = dataclasses.replace(started.run, status="succeeded")
         except RunEndedError as ended:
             self._run = ended.run
+            for stored in _events_of(run_id, (await self._session()).events):
+                if stored.id not in self._given:  # a full Redis takes no frames
+                    for event in transcript.add(stored, run_id):
+                        yield event
         except FramesGoneError:
             self._run = await self._replica.worker.wait_for_end(self._thread, run_id)
             async for event in self._replay(run_id):
@@ -114,8 +119,9 @@ class Reply:
 
     def _add(self, event: Event, run_id: str) -> Iterator[BaseEvent]:
         yield from self._transcript.add(event, run_id)
-        if not event.partial and (delta := self._state.delta(event.actions.state_delta)):
-            yield delta
+        if not event.partial:
+            self._given.add(event.id)
+            yield from filter(None, [self._state.delta(event.actions.state_delta)])
 
     def _finish(self, run_id: str | None, session: Session | None) -> Iterator[BaseEvent]:
         stored, run = session.events if session else [], self._run
