@@ -165,6 +165,7 @@ async def test_the_page_shows_the_text_once_after_a_replica_dies(
         assert page.story[-1] == ("assistant", "one ")
         joining = asyncio.create_task(page.finish(survivor, runId=run_id))
         await eventually(lambda: [e.get("delta") for e in page.events].count("one ") == 2)
+        await eventually(lambda: page.story[3:] == [("reasoning", "hm"), ("assistant", "one ")])
         gate.open()
         assert (await joining)["outcome"] == {"type": "success"}
     assert page.story[1:] == [

@@ -6,6 +6,8 @@ const agent = new HttpAgent({ url: "", threadId: process.argv[2] });
 const say = (what) => process.stdout.write(JSON.stringify(what) + "\n");
 console.warn = console.error = (...words) => say({ warning: words.join(" ") });
 
+const onMessagesChanged = ({ messages }) => void say({ shown: messages });
+
 async function main() {
   for await (const line of readline.createInterface({ input: process.stdin })) {
     const { url, headers, add, state, ...parameters } = JSON.parse(line);
@@ -14,7 +16,7 @@ async function main() {
     if (state) agent.setState({ ...agent.state, ...state });
     let failure = null;
     try {
-      await agent.runAgent(parameters, { onEvent: ({ event }) => void say({ event }) });
+      await agent.runAgent(parameters, { onEvent: ({ event }) => void say({ event }), onMessagesChanged });
     } catch (error) {
       failure = String(error);
     }

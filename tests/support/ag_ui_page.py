@@ -27,7 +27,10 @@ class Page:
         self._process.stdin.write(f"{line}\n".encode())
         self.events, self.warnings = [], []
         while "messages" not in (told := json.loads(await self._process.stdout.readline())):
-            (self.events if "event" in told else self.warnings).extend(told.values())
+            if "shown" in told:
+                self.messages = told["shown"]
+            else:
+                (self.events if "event" in told else self.warnings).extend(told.values())
         self.messages, self.state, self.failure = told["messages"], told["state"], told["failure"]
         return self.events[-1] if self.events else None
 
@@ -41,7 +44,10 @@ class Page:
     def story(self):
         """Each message, as its role and its text or the tools that it calls."""
         return [
-            (m["role"], m.get("content") or " ".join(c["function"]["name"] for c in m["toolCalls"]))
+            (
+                m["role"],
+                m.get("content") or " ".join(c["function"]["name"] for c in m.get("toolCalls", ())),
+            )
             for m in self.messages
         ]
 
