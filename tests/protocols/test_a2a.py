@@ -14,7 +14,7 @@ from a2a.types import (
 )
 from a2a.utils import errors
 from a2a.utils.proto_utils import validate_proto_required_fields
-from google.adk.a2a.agent import RemoteA2aAgent
+from google.adk.agents.remote_a2a_agent import RemoteA2aAgent
 from google.adk.cli.fast_api import get_fast_api_app
 from google.adk.runners import InMemoryRunner
 from support import a2a_peer, dumps, login

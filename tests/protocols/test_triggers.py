@@ -2,8 +2,10 @@
 
 import asyncio
 import base64
+import inspect
 
 import pytest
+from google.adk.cli.fast_api import get_fast_api_app
 from support.agents import http_server
 from support.desk import Gate
 from support.helpers import eventually
@@ -37,16 +39,18 @@ from redis_sessions.server import create_app
 
 app = create_app(
     agents_dir=".", service=RedisSessionService({url!r}), turn_lease=1,
-    trigger_sources=["pubsub"], trigger_auth_verifier=lambda _: None,
+    trigger_sources=["pubsub"], **dict.fromkeys({verifier}, lambda _: None),
 )
 """
+# ADK 2.8 has no such keyword, and demands none.
+VERIFIER = {"trigger_auth_verifier"} & inspect.signature(get_fast_api_app).parameters.keys()
 
 
 @pytest.fixture
 def replica(server, tmp_path):
     (tmp_path / "inbox").mkdir()
     (tmp_path / "inbox/agent.py").write_text(AGENT)
-    triggers = {"trigger_sources": ["pubsub", "eventarc"], "trigger_auth_verifier": lambda _: None}
+    triggers = {"trigger_sources": ["pubsub", "eventarc"]} | dict.fromkeys(VERIFIER, lambda _: None)
     return lambda **options: served(
         RedisSessionService(server.url), agents_dir=tmp_path, **triggers, **options
     )
@@ -88,7 +92,7 @@ async def test_a_message_whose_run_failed_runs_again(replica, service, tmp_path)
 
 
 async def test_its_run_outlives_its_replica(replica, server, service, gate, tmp_path):
-    (tmp_path / "main.py").write_text(MAIN.format(url=server.url))
+    (tmp_path / "main.py").write_text(MAIN.format(url=server.url, verifier=VERIFIER))
     async with replica(turn_lease=1) as survivor:
         async with http_server("uvicorn", "main:app", "--port", "{port}", cwd=tmp_path) as doomed:
             delivering = asyncio.create_task(deliver(doomed, gate))
