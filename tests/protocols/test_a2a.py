@@ -101,8 +101,7 @@ async def test_a_task_is_read_listed_and_followed_on_another_replica(replicas, s
 async def test_a_stream_has_the_task_and_then_each_update_once(replicas, gate):
     peer = await a2a_peer.connect(replicas[0], "desk", streaming=True)
     first, *rest = await story(peer.send_message(a2a_peer.request(f"order {gate.open()}")))
-    assert first in ("working", "completed")
-    assert rest in ([], [*["working"] * 3, "got [{'ordered': 'tea'}]", "completed"])
+    assert (first, rest) == ("working", [*["working"] * 3, "got [{'ordered': 'tea'}]", "completed"])
 
 
 async def test_a_cancel_on_another_replica_stops_the_order(replicas, gate):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import heapq
 import logging
 import uuid
@@ -83,9 +84,11 @@ class Handler(RequestHandler):
     async def on_message_send(self, params: SendMessageRequest, context: ServerCallContext) -> Task:
         waits = not params.configuration.return_immediately
         with _as_protocol_errors(), self._as_stream() if waits else contextlib.nullcontext():
-            reading = await self._accept(params, context)
+            reading, run_id = await self._accept(params, context)
             if waits:
                 reading = await self._tasks.settled(reading)
+            elif run_id and reading.state in UNDER_WAY:
+                return apply_history_length(_as_accepted(reading, params), params.configuration)
             return apply_history_length(reading.task, params.configuration)
 
     @validate_request_params
@@ -94,12 +97,12 @@ class Handler(RequestHandler):
     ) -> AsyncGenerator[Update]:
         self._check_streaming()
         with _as_protocol_errors(), self._as_stream():
-            reading = await self._accept(params, context)
-            if reading.state in UNDER_WAY:
-                reading = _as_accepted(reading, params.message)
-            yield apply_history_length(reading.task, params.configuration)
-            if reading.state in UNDER_WAY:
-                async with contextlib.aclosing(self._tasks.updates(reading)) as updates:
+            reading, run_id = await self._accept(params, context)
+            first = _as_accepted(reading, params) if run_id else reading.task
+            yield apply_history_length(first, params.configuration)
+            if first.status.state in UNDER_WAY:
+                known = reading.event_ids(without_run=run_id)
+                async with contextlib.aclosing(self._tasks.updates(reading, known)) as updates:
                     async for update in updates:
                         yield update
 
@@ -113,7 +116,10 @@ class Handler(RequestHandler):
             if reading.state not in (*UNDER_WAY, *WAITING):
                 raise errors.UnsupportedOperationError(_has_ended(reading))
             yield reading.task
-            async with contextlib.aclosing(self._tasks.updates(reading)) as updates:
+            known = reading.event_ids()
+            if reading.state in WAITING:
+                reading = await self._tasks.moved_on(reading)
+            async with contextlib.aclosing(self._tasks.updates(reading, known)) as updates:
                 async for update in updates:
                     yield update
 
@@ -177,8 +183,10 @@ class Handler(RequestHandler):
     on_create_task_push_notification_config = on_get_task_push_notification_config = _refuse_push
     on_list_task_push_notification_configs = on_delete_task_push_notification_config = _refuse_push
 
-    async def _accept(self, params: SendMessageRequest, context: ServerCallContext) -> Reading:
-        """Starts the message's run, unless its task has had that message."""
+    async def _accept(
+        self, params: SendMessageRequest, context: ServerCallContext
+    ) -> tuple[Reading, str | None]:
+        """Starts the message's run, and gives its id too, unless the task has had that message."""
         if params.configuration.HasField("task_push_notification_config"):
             raise errors.PushNotificationNotSupportedError
         validate_history_length(params.configuration)
@@ -206,7 +214,7 @@ class Handler(RequestHandler):
             reading = await self._tasks.get(session, task_id)
             if not (reading.stored and reading.stored.record.has_message(message_id)):
                 raise _refusal_by(reading) from None
-            return reading
+            return reading, None
         try:
             reading = await self._tasks.get(session, task_id)
         except errors.TaskNotFoundError:  # which would say that the client had named a wrong one
@@ -214,7 +222,7 @@ class Handler(RequestHandler):
             raise StoreUnavailableError(problem, may_have_landed=True) from None
         if self._tasks.copies and started.is_new:
             tasks.spawn(self._tasks.settled(reading), "copy a task's end")
-        return reading
+        return reading, started.run.id if started.is_new else None
 
     async def _task_for(
         self, message: Message, request: RunRequest, context: ServerCallContext
@@ -289,14 +297,19 @@ def _confined_to(context: ServerCallContext) -> str | None:
     return None if caller and caller.is_operator else _user_of(context) or None
 
 
-def _as_accepted(reading: Reading, message: Message) -> Reading:
-    """Without what its run has said since, which the stream then gives as updates."""
-    assert reading.stored
-    task, turns = reading.task, reading.stored.record.turns
-    run_id = next((turn.run_id for turn in turns if turn.message_id == message.message_id), "")
+def _as_accepted(reading: Reading, params: SendMessageRequest) -> Task:
+    """With the message last, whether its run has yet to store that or has gone on since."""
+    task, message = copy.deepcopy(reading.task), params.message
     ids = [each.message_id for each in task.history]
-    del task.history[ids.index(message.message_id) + 1 if message.message_id in ids else len(ids) :]
-    return reading._replace(events=reading.events | {run_id or "": []})
+    if message.message_id in ids:
+        del task.history[ids.index(message.message_id) + 1 :]
+    else:
+        task.history.append(message)
+    if reading.state not in UNDER_WAY:
+        task.status.state = TaskState.TASK_STATE_WORKING
+        task.status.ClearField("message")
+        task.ClearField("artifacts")
+    return task
 
 
 def _matches(task: StoredTask, wanted: ListTasksRequest) -> bool:

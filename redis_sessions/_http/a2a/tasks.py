@@ -40,6 +40,9 @@ class Reading(NamedTuple):
     def state(self) -> TaskState:
         return self.task.status.state
 
+    def event_ids(self, without_run: str | None = None) -> set[str]:
+        return {e.id for run, events in self.events.items() if run != without_run for e in events}
+
 
 class Tasks:
     def __init__(self, replica: Replica, app: str, copies: Copies | None) -> None:
@@ -105,11 +108,8 @@ class Tasks:
             reading = await self.get(reading.session, reading.task.id)
         return reading
 
-    async def updates(self, reading: Reading) -> AsyncGenerator[Update]:
-        """What happens behind the reading, until the task ends or next stops for an answer."""
-        told = {event.id for events in reading.events.values() for event in events}
-        if reading.state in WAITING:
-            reading = await self._moved_on(reading)
+    async def updates(self, reading: Reading, told: set[str]) -> AsyncGenerator[Update]:
+        """For the events that the client has not been `told`, until the task ends or waits."""
         while True:
             for run_id, events in reading.events.items():
                 for event in (each for each in events if each.id not in told):
@@ -144,11 +144,13 @@ class Tasks:
                     async for event in (f.event() async for f in frames if f.kind == "event"):
                         if not event.partial:
                             behind.discard(event.id)
-                        if not behind if event.partial else event.id not in known:
+                        is_new = not behind if event.partial else event.id not in known
+                        if is_new:
                             yield event
         await worker.wait_for_end(session, run_id)
 
-    async def _moved_on(self, reading: Reading) -> Reading:
+    async def moved_on(self, reading: Reading) -> Reading:
+        """For one that waits: once it has an answer, or is cancelled."""
         session, task_id = reading.session, reading.task.id
         changes = self._replica.worker.status_changes(session)
         async with self._replica.drain.limit(), contextlib.aclosing(changes):

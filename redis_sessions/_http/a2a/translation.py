@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -103,6 +104,8 @@ def update_for(event: Event, task: Task, run_id: str) -> TaskStatusUpdateEvent |
     message = _message_of(event, task)
     if not (message or event.actions.state_delta or event.actions.artifact_delta):
         return None
+    if message and event.partial:  # ADK may give it the id of the whole event
+        message.message_id = str(uuid.uuid4())
     update = status_update(task, TaskStatus(state=TaskState.TASK_STATE_WORKING, message=message))
     update.status.timestamp.FromMilliseconds(int(event.timestamp * 1000))
     values = event.model_dump(mode="json", by_alias=True, exclude_none=True)

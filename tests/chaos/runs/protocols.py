@@ -69,7 +69,7 @@ class A2aCustomers(_Translated):
             most = min(until + 1, self._chance.randint(1, 12))
             body, seen = _rpc("SubscribeToTask", order.task), []
             async for block in self._blocks(order, f"/a2a/{APP}", body, most):
-                seen += _whole_messages_in(block.get("result", {}))
+                seen += _message_ids_in(block.get("result", {}))
                 if len({*seen}) < len(seen):
                     raise Refused(200, "a stream had a message twice")
             task = await self._call("GetTask", order.task)
@@ -100,12 +100,10 @@ def _rpc(method, params):
     return {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
 
 
-def _whole_messages_in(result):
-    """A chunk of text may have the id of the whole message that follows it."""
+def _message_ids_in(result):
     update = result.get("statusUpdate", {}).get("status", {}).get("message")
     messages = result.get("task", {}).get("history", [update] if update else [])
-    texts = ("Card", "Parcel", " ", "charged.", "sent.")
-    return [each["messageId"] for each in messages if each["parts"][0].get("text") not in texts]
+    return [each["messageId"] for each in messages]
 
 
 class AgUiCustomers(_Translated):
