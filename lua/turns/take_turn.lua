@@ -32,4 +32,9 @@ turn.join(args.token, args.lease_ms, place)
 local orphan = ledger.has_orphan(place)
 local may_take = orphan == 0 or args.passes_orphans or turn.holder() == args.token
 if not (may_take and turn.take(args.token)) then return { 'waiting', place, orphan } end
-return { 'ok', tonumber(redis.call('HGET', keys.head, 'open_since') or '') }
+local open_since = tonumber(redis.call('HGET', keys.head, 'open_since') or '')
+-- A call can be cut off in a tool at any moment. The next turn then closes that tool's call.
+if args.purpose == 'call' and not open_since and ledger.birth then
+  redis.call('HSET', keys.head, 'open_since', require('lib/head').event_count())
+end
+return { 'ok', open_since }

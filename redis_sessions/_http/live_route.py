@@ -17,6 +17,8 @@ from . import sockets
 from .errors import REFUSALS, status_of, told
 from .replica import Replica
 
+# The first is ADK's own for a missing session.
+_CODES = {404: sockets.PROTOCOL_ERROR, 413: sockets.TOO_BIG, 500: sockets.INTERNAL_ERROR}
 _REPLACED = 4409, "A newer connection, or another turn, has taken over this session"
 
 
@@ -55,7 +57,10 @@ async def _serve(
         call.failure = error
     except REFUSALS as error:
         call.failure = call.failure or (None if closing else error)  # the call itself went well
-    if call.failure and status_of(call.failure) not in (404, 500):  # ADK has codes for those
+    except Exception as error:
+        if error is not call.failure:
+            raise
+    if call.failure:
         closing = [_closing_for(call.failure)]
     with contextlib.suppress(RuntimeError, OSError, WebSocketDisconnect):  # it may be closed
         if call.failure and not has_accepted:
@@ -67,5 +72,4 @@ async def _serve(
 def _closing_for(error: Exception) -> tuple[int, str]:
     if isinstance(error, TurnLostError):  # a refused write may be the first sign of it
         return _REPLACED
-    code = sockets.TOO_BIG if status_of(error) == 413 else sockets.TRY_AGAIN_LATER
-    return code, told(error, str(error))
+    return _CODES.get(status_of(error), sockets.TRY_AGAIN_LATER), told(error, str(error))

@@ -12,13 +12,13 @@ from fastapi import FastAPI
 from google.adk.agents import RunConfig
 from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.events import Event
+from google.adk.sessions.base_session_service import GetSessionConfig
 from google.genai import types
 from starlette.requests import HTTPConnection
 
 from .. import _adk_server
 from .._common.caller import current_caller
-from .._runs.model import RunEndedError
-from .._runs.recovery.trail import STATUS_KEY
+from .._runs.model import RunEndedError, Status
 from .._runs.request import RunRequest
 from .._runs.worker import Started
 from .._store.keys import Owner
@@ -28,6 +28,9 @@ from .scope_keys import RUN_ID
 
 _PATHS = "/apps/{app_name}/trigger/pubsub", "/apps/{app_name}/trigger/eventarc"
 _MESSAGES = uuid.UUID("7b1c0a52-3f0e-4d1d-8a47-6f2f6f1d9e30")
+
+_STATUS_KEY = "trigger_status"
+"""In the session's state, as Pub/Sub keeps a message for longer than we keep a run's record."""
 
 _delivery: ContextVar[tuple[HTTPConnection, str | None]] = ContextVar("redis_sessions_delivery")
 """The request, and the session of its message, if that has an id."""
@@ -46,8 +49,9 @@ async def _note_delivery(
 ) -> Any:
     """An id is unique only for its subscription, or its source."""
     headers, fields = connection.headers, vars(req)
-    source = fields.get("source") or headers.get("ce-source")
-    id = fields.get("id") or headers.get("ce-id") or (req.message and req.message.messageId)
+    # With these headers, the body is the event's own data, which may have any fields.
+    source = headers.get("ce-source") or fields.get("source")
+    id = headers.get("ce-id") or fields.get("id") or (req.message and req.message.messageId)
     name = json.dumps([req.subscription, source, id])
     _delivery.set((connection, str(uuid.uuid5(_MESSAGES, name)) if id else None))
     return await serve()
@@ -74,39 +78,37 @@ async def _run(
         run_config=None if limit is None else RunConfig(max_llm_calls=limit),
         caller=current_caller(),
     )
-    if started := await _join_or_start(replica, replica.backend.session(**ids), request):
+    session = replica.backend.session(**ids)
+    found = await replica.service.get_session(**ids, config=GetSessionConfig(num_recent_events=0))
+    if not (status := found and found.state.get(_STATUS_KEY)):
+        started = await _join_or_start(replica, session, request)
         connection.scope[RUN_ID] = started.run.id
-        try:
-            async with contextlib.aclosing(following.events(replica, started)) as frames:
-                async for _ in frames:
-                    pass
-        except RunEndedError as ended:
-            if ended.run.status != "cancelled":  # whoever did that wants no other delivery
-                raise ended.__cause__ or ended  # noqa: B904 - ADK goes by the error's type
+        status = await _status_at_end(replica, started)
+        await replica.service.update_state(**ids, delta={_STATUS_KEY: status})
+    if status == "interrupted":
+        raise RuntimeError("The message's run was interrupted, and is not repeated")
     return []
 
 
-async def _join_or_start(replica: Replica, session: Owner, request: RunRequest) -> Started | None:
-    """None if the message has been dealt with. It runs again only behind a run that failed."""
+async def _join_or_start(replica: Replica, session: Owner, request: RunRequest) -> Started:
+    """The message runs again only behind a run that failed."""
     runs = (await replica.worker.page(session, 1, None)).items
-    if runs and runs[0].ended_at is None:
+    if runs and runs[0].status != "failed":
         return Started(session, runs[0])
-    status = runs[0].status if runs else await _status_of_forgotten_run(replica, session)
-    if status in ("succeeded", "cancelled"):
-        return None
-    if status == "interrupted":
-        raise RuntimeError(f"The message's run on {session} was interrupted, and is not repeated")
     key = f"delivery after {runs[0].id if runs else 'none'}"
     return await replica.worker.start(session, request, idempotency_key=key, fingerprint=key)
 
 
-async def _status_of_forgotten_run(replica: Replica, session: Owner) -> str | None:
-    """Pub/Sub keeps a message for longer than we keep a run's record."""
-    found = await replica.session(session)
-    said = [e for e in (found.events if found else []) if not e.actions.compaction]
-    if not said or (await replica.worker.page(session, 1, None)).items:  # a rival's has just begun
-        return None
-    if stopped := (said[-1].custom_metadata or {}).get(STATUS_KEY):
-        return str(stopped)
-    has_replied = said[-1].author != "user" and said[-1].is_final_response()
-    return "succeeded" if has_replied and not said[-1].error_code else "failed"
+async def _status_at_end(replica: Replica, started: Started) -> Status:
+    """Raises what a run has failed with."""
+    if started.run.ended_at is not None and started.run.status != "failed":
+        return started.run.status  # and its frames may be gone
+    try:
+        async with contextlib.aclosing(following.events(replica, started)) as frames:
+            async for _ in frames:
+                pass
+    except RunEndedError as ended:
+        if ended.run.status == "failed":
+            raise ended.__cause__ or ended  # noqa: B904 - ADK goes by the error's type
+        return ended.run.status
+    return "succeeded"

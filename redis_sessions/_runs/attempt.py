@@ -75,8 +75,10 @@ class Attempt:
             with fence.writing_under(self._backend, self._owner, ticket.token):
                 ending, self.has_ending = await self._reach_ending(), True
                 is_closed = ending.status == "succeeded" or await self._close(ending)
-            has_result = run.task_id and ending.status == "succeeded"
-            result = await self._history.task_result() if has_result else None
+            has_result = ending.status == "succeeded" or (
+                is_closed and ending.status == "cancelled"
+            )
+            result = await self._history.task_result() if run.task_id and has_result else None
             await self._within_run_timeout(self._observer.wait_for_threads)
             with contextlib.suppress(RedisSessionsError):  # a full store must not stop the end
                 await despite_outages(ticket, frames.flush)
@@ -178,7 +180,7 @@ class Attempt:
         }
         for obstacle in (text for text, applies in obstacles.items() if applies):
             raise CannotGoOnError(obstacle)
-        if not trail.has_begun:
+        if not trail.has_begun or (request.page and request.page.is_only_stored):
             await history.restart([])
             return await self._begin(runner)
         repeatable = self._settings.repeatable_tools

@@ -74,6 +74,8 @@ class AcceptRun(_TicketCall):
     can_start_elsewhere: bool
     is_answer: bool
     task: TaskMessage | None
+    page_ids: Sequence[str]
+    """The digests of a page's ids for the text in its message."""
 
 
 class ClaimRun(_TicketCall):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from google.adk.errors import StaleSessionError
-from google.adk.events import Event
+from google.adk.events import Event, EventActions
 from google.adk.sessions import Session
 from google.adk.sessions.base_session_service import GetSessionConfig
 
@@ -71,7 +71,8 @@ class History:
     async def first_request(self) -> tuple[RunRequest, dict[str, Any]] | None:
         """For a run that has yet to store its message, and the metadata for that message alone.
 
-        None if a page's earlier request has stored all of it.
+        None if there is nothing to run: a page's earlier request has stored all of the message, or
+        it is only to be stored, and now is.
         """
         request, metadata = self.request(), {}
         if (page := request.page) and (message := request.new_message):
@@ -82,7 +83,21 @@ class History:
             request = replace(request, new_message=message.model_copy(update={"parts": parts}))
             metadata = page.mark(self._ticket.run_id, is_new)
         await self._refuse_a_second_answer(request)
+        if page and page.is_only_stored:
+            await self._store_results(request, metadata)
+            return None
         return request, metadata
+
+    async def _store_results(self, request: RunRequest, metadata: dict[str, Any]) -> None:
+        async def message(session: Session) -> list[Event]:
+            waiting = open_calls.waiting_for_client(session.events)
+            asking = [each.event for each in waiting if each.id in request.answers][:1]
+            fields: dict[str, Any] = {"author": "user", "custom_metadata": metadata}
+            fields |= {"actions": EventActions(state_delta=request.state_delta or {})}
+            beside = (open_calls.event_beside(each, request.new_message) for each in asking)
+            return [each.model_copy(update=fields) for each in beside]
+
+        await self._append(message)
 
     async def task_result(self) -> TaskResult:
         if self.request().answers:

@@ -24,7 +24,7 @@ from .._state.tracked import TrackedState
 from .._store.types import position_of
 from .failed_calls import FailedCalls
 from .live import LiveCall
-from .page import MESSAGE_KEY, Page, PageTools
+from .page import MESSAGE_KEY, Page, PageTools, stop_if_page_is_due
 from .recovery.callbacks import Callbacks
 from .recovery.checkpoint import Position
 from .recovery.plan import CannotGoOnError
@@ -202,6 +202,8 @@ class _Plugin(BasePlugin):
         """ADK gives each call a task, whose result is the call's event as its callbacks left it."""
         if (own := _observer_of(tool_context.session)) and (task := asyncio.current_task()):
             own._calls[tool_context.function_call_id or ""] = task
+            if own.page_tools and not tool.is_long_running:
+                stop_if_page_is_due(tool_context)
             await self.before_model_callback(callback_context=tool_context, llm_request=None)
         elif live := LiveCall.current():
             await live.refresh(tool_context.session)

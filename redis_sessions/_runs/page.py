@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 from google.adk.events import Event
 from google.adk.models.llm_request import LlmRequest
 from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 from pydantic import BaseModel
+
+from .._sessions import open_calls
 
 MESSAGE_KEY = "ag_ui"
 """In the `custom_metadata` of a page's message: a `Mark`."""
@@ -37,6 +40,8 @@ class Page(BaseModel):
     """For each part of the message, the id of the page's message, or of the call it answers."""
     events_seen: int
     """So many of the session's events had none of those."""
+    is_only_stored: bool = False
+    """The message has results for some of an agent's calls, and it must wait for the others."""
     tools: list[types.FunctionDeclaration] = []
     is_for_every_agent: bool = True
     """If not, an agent gets only the tools that it asks for."""
@@ -101,6 +106,16 @@ class PageTools:
         calls = event.get_function_calls() if offered else ()
         if ids := [call.id for call in calls if call.name in (offered or ())]:
             event.custom_metadata = {**(event.custom_metadata or {}), PAGE_CALLS_KEY: ids}
+
+
+def stop_if_page_is_due(context: ToolContext) -> None:
+    """Or the model would go on behind this tool, and again when the page's result has come."""
+    for each in open_calls.waiting_for_client(context.session.events):
+        is_beside = each.is_made_by(context.agent_name, context.branch)
+        is_current = each.event.invocation_id == context.invocation_id
+        is_other = each.id != context.function_call_id
+        if is_beside and is_current and is_other and is_page_call(each.event, each.id):
+            context.actions.skip_summarization = True
 
 
 def is_page_call(event: Event, call_id: str | None) -> bool:

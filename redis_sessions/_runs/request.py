@@ -70,7 +70,8 @@ class RunRequest:
             check_size("A page's tools and context", len(pack(page)), max_bytes)
         if self.caller:  # no part of the digest, as a retry may come with a newer token
             fields.append(plain(fields_of(self.caller, with_token=is_encrypted)))
-        return EncodedRequest(pack(fields), digest, is_whole, self.answers)
+        page_ids = [*{*self.page.part_ids}] if self.page and not self.answers else []
+        return EncodedRequest(pack(fields), digest, is_whole, self.answers, page_ids)
 
     def detached(self) -> "RunRequest":
         """A copy, as the caller may change its objects while the run waits, and ADK does too."""
@@ -109,6 +110,7 @@ class EncodedRequest:
     """False if `temp:` keys or the run_config stay in this process, so the run cannot move."""
     answers: list[str]
     """The ids of the calls for which it is a job's result, an approval or a login."""
+    page_ids: list[str]
 
 
 def _stored_form(config: RunConfig | None) -> str | None:

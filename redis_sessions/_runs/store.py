@@ -21,9 +21,10 @@ from .._store.types import Outcome
 from .._turns import run_keys
 from .._turns.ticket import cue_channel
 from . import calls, chunks
-from .model import Frame, FrameKind, Run
+from .model import MAX_QUEUED, Frame, FrameKind, Run
 
 _LONGEST_ERROR = 2000
+_RECENT = 2 * MAX_QUEUED
 
 
 @dataclass(slots=True)
@@ -123,6 +124,16 @@ class RunStore:
             (int(json.loads(record)["number"]), self.run_from(record, error))
             for record, error in self._records(outcome)
         ]
+
+    async def stopped_messages(self) -> dict[str, Run]:
+        """By the digest of its id, each of a page's recent messages whose run was cancelled."""
+        found = self._records(await self.send(calls.ReadRuns(run_keys=self.keys, limit=_RECENT)))
+        cancelled = (each for each in found if json.loads(each[0])["status"] == "cancelled")
+        return {
+            id: self.run_from(record, error)
+            for record, error in cancelled
+            for id in json.loads(record).get("page_ids", ())
+        }
 
     async def read_frames(
         self, run_id: str | None, after: int | None, token: str, of_run: str = ""

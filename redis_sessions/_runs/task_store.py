@@ -47,6 +47,8 @@ class TaskTurn(BaseModel, extra="forbid"):
     events_before: NonNegativeInt | None = None
     events_after: NonNegativeInt | None = None
     outcome: TaskOutcome | None = None
+    has_run_failed: bool | None = None
+    """If a task fails without, its model has reported an error."""
     answers: list[str] | None = None
 
 

@@ -108,6 +108,7 @@ class RunTicket(Ticket):
             can_start_elsewhere=moves == "always",
             is_answer=bool(request.answers),
             task=task,
+            page_ids=[*map(digest, request.page_ids)],
         )
         outcome = await self.store.send(call)
         self.store.has_orphan = bool(outcome.details and outcome.details[-1])

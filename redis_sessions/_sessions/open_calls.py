@@ -22,6 +22,18 @@ OWN_ERRORS = (
 _UNDER_WAY = {"status": "This call has begun. Its result will come later."}
 
 
+class Addressee(NamedTuple):
+    """ADK passes a message to only one of these, and drops the answers in it for any other."""
+
+    invocation_id: str
+    branch: str | None
+    is_request: bool
+    """It is ADK itself that has asked, on behalf of a tool or a node."""
+
+    def is_beside(self, other: "Addressee") -> bool:
+        return (self.invocation_id, self.branch) == (other.invocation_id, other.branch)
+
+
 class Call(NamedTuple):
     """A tool call, and the event that made it."""
 
@@ -35,6 +47,11 @@ class Call(NamedTuple):
     @property
     def is_long_running(self) -> bool:
         return self.id in (self.event.long_running_tool_ids or ())
+
+    @property
+    def addressee(self) -> Addressee:
+        is_request = self.call.name in _adk.REQUEST_CALLS
+        return Addressee(self.event.invocation_id, self.event.branch, is_request)
 
     def is_made_by(self, author: str, branch: str | None) -> bool:
         return self.event.author == author and is_on(self.event, branch)

@@ -297,7 +297,7 @@ async def turn(
             with fence.writing_under(backend, owner, ticket.token) as block:
                 for open_since in granted.details:
                     await close_calls(open_since)
-                    ticket.has_closed_calls = True
+                    ticket.has_closed_calls = purpose != "call"  # which may leave its own open
                 if purpose == "call":
                     async with tasks.ended_by(ticket.replacement, "watch for a newer live call"):
                         yield

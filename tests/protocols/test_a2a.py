@@ -17,6 +17,7 @@ from a2a.utils.proto_utils import validate_proto_required_fields
 from google.adk.agents.remote_a2a_agent import RemoteA2aAgent
 from google.adk.cli.fast_api import get_fast_api_app
 from google.adk.runners import InMemoryRunner
+from google.protobuf.json_format import MessageToDict
 from support import a2a_peer, dumps, login
 from support.a2a_peer import CONTEXT, answer_to, calls_in, state_of
 from support.agents import run_request, say
@@ -152,6 +153,8 @@ async def test_a_task_that_needs_input_goes_on_once_from_any_replica(replicas, g
     assert state_of(task) == "input_required" and call["name"] == "adk_request_confirmation"
     with pytest.raises(errors.InvalidParamsError):
         await send(b, answer_to(call | {"id": "another"}), task_id=task.id)
+    with pytest.raises(errors.InvalidParamsError):
+        await send(b, answer_to(call, confirmed="maybe"), task_id=task.id)
     updates = await subscribe(a, task)
     await anext(updates)
     approval = answer_to(call, confirmed=True)
@@ -170,6 +173,13 @@ async def test_of_two_approvals_at_once_one_runs(replicas, service, gate):
     assert sum(isinstance(each, errors.UnsupportedOperationError) for each in replies) == 1
     await send(replicas[0], "hello")
     assert gate.done == ["refund"]
+
+
+async def test_answers_that_adk_would_not_take_together_are_refused(replicas, gate):
+    task = await send(replicas[0], f"export,refund {gate}")
+    parts = [MessageToDict(answer_to(each, confirmed=True)) for each in calls_in(task)]
+    message = MESSAGE | {"taskId": task.id, "parts": parts}
+    assert "separate" in (await rpc(replicas[1], "SendMessage", message=message)).text
 
 
 async def test_two_calls_are_answered_one_by_one(replicas, gate):
@@ -204,9 +214,34 @@ async def test_an_answer_by_another_route_is_the_tasks_too(replicas, service, ga
 )
 async def test_how_a_task_ended_outlasts_its_runs_record(replicas, server, text, state):
     task = await send(replicas[0], text)
-    assert state_of(task) == state and (KEY in str(task.status)) == (state == "failed")
+    assert state_of(task) == state and (KEY in str(task.status)) == (text == "refuse")
     server.admin.delete(*server.admin.keys("*:session:*:runs"))
-    assert state_of(await get(replicas[1], task)) == state
+    assert await get(replicas[1], task) == task
+
+
+@pytest.mark.parametrize("is_answer", [True, False], ids=["approval", "text"])
+async def test_a_task_cancelled_in_its_second_turn_takes_no_answer(
+    replicas, service, gate, is_answer
+):
+    a, b = replicas
+    task = await send(a, f"refund {gate}")
+    approval = answer_to(*calls_in(task), confirmed=True)
+    async with service.turn(**SESSION):
+        await send(a, approval if is_answer else "wait", task_id=task.id, polling=True)
+        assert state_of(await cancel(b, task)) == "canceled"
+    with pytest.raises(errors.UnsupportedOperationError):
+        await send(b, approval)
+    assert gate.done == []
+
+
+@pytest.mark.parametrize(
+    "part", [{"data": [1, 2]}, {"data": "x"}, {"text": "huge x"}, {"text": "deep x"}]
+)
+async def test_what_is_no_data_part_leaves_its_task_readable(replicas, part):
+    streamed = await rpc(replicas[0], "SendStreamingMessage", message=MESSAGE | {"parts": [part]})
+    assert "TASK_STATE_COMPLETED" in streamed.text and '"error"' not in streamed.text
+    (task,) = (await listed(replicas[1])).tasks
+    assert state_of(task) == "completed" and len(task.history) in (2, 4)
 
 
 async def test_listing_follows_the_specification(replicas, gate):

@@ -1,7 +1,9 @@
 """AG-UI on any replica, with its own TypeScript client."""
 
 import asyncio
+import functools
 import json
+from pathlib import Path
 
 import pytest
 from support import login
@@ -194,10 +196,8 @@ async def test_two_requests_in_the_queue_store_their_common_history_once(replica
         for run, texts_ in ("r1", ["one"]), ("r2", ["one"]), ("r3", ["one", "two"]):
             sending.append(asyncio.create_task(post(a if run == "r1" else b, *texts_, run=run)))
             await reaches(a, *["queued"] * len(sending), session=SESSION)
-    replies = [
-        [e["delta"] for e in events if "delta" in e] for events in await asyncio.gather(*sending)
-    ]
-    assert replies == [["you said one"], ["you said one"], ["you said two"]]
+    first, second, third = map(json.dumps, await asyncio.gather(*sending))
+    assert "you said one" in first and "you said one" in second and "you said two" in third
     assert await said(service) == ["one", "two"]
 
 
@@ -217,7 +217,7 @@ async def test_stop_works_from_another_replica(replicas, page, gate, which):
         (body("hello", threadId=" "), 422),
         (body("hello", run=""), 422),
         (body("hello", "another message"), 422),
-        (body("hello", resume=[{"interruptId": "none", "status": "cancelled"}]), 422),
+        (body("hello", resume=[{"interruptId": "none", "status": "resolved"}]), 422),
         (body("hello", "x" * 2**25, run="r2"), 413),
         (
             body(
@@ -257,6 +257,100 @@ async def test_an_end_user_answers_the_pages_tools_and_no_others(service, issuer
         assert "403" in page.failure and gate.done == []
 
 
+@pytest.mark.parametrize("others", ["peek", "wipe", "refund"])
+async def test_the_model_goes_on_once_with_all_the_results_of_parallel_calls(
+    replicas, page, gate, others
+):
+    a, b = replicas
+    tools = [PAINT, PAINT | {"name": "wipe"}]
+    last = await page.finish(a, f"paint,{others} {gate}", tools=tools)
+    paint, other = page.messages[1]["toolCalls"]
+    resume = [approval(each) for each in last["outcome"].get("interrupts", ())]
+    await page.finish(b, add=[result_for(paint, "painted")], tools=tools, resume=resume)
+    if others == "wipe":
+        await page.finish(a, add=[result_for(other, "wiped")], tools=tools)
+    (reply,) = [text for _, text in page.story if text.startswith("got")]
+    assert "painted" in reply and any(word in reply for word in ("found", "wiped", "refunded"))
+
+
+def approval(interrupt, payload=True):
+    return {"interruptId": interrupt["id"], "status": "resolved", "payload": payload}
+
+
+async def test_a_message_that_was_stopped_in_the_queue_never_runs(replicas, service, page, gate):
+    a, b = replicas
+    await service.create_session(**THREAD)
+    async with service.turn(**THREAD):
+        ordering = asyncio.create_task(page.finish(a, f"order {gate.open()}"))
+        await reaches(b, "queued", session=SESSION)
+        await b.post(f"{PATH}/stop", json={"threadId": "s1"})
+        assert (await ordering)["outcome"] == {"type": "cancelled"}
+    assert (await page.finish(b))["outcome"] == {"type": "cancelled"}
+    await page.finish(b, "hello")
+    assert await said(service) == ["hello"] and gate.done == []
+
+
+async def test_a_page_with_nothing_new_catches_up_and_joins_what_is_under_way(replicas, page, gate):
+    a, b = replicas
+    await page.finish(a, "hello", add=[{"id": "own", "role": "assistant", "content": "Welcome"}])
+    async with open_page() as other:
+        await other.finish(b)
+        await other.finish(b, f"slowly {gate.open()}")
+        running = asyncio.create_task(other.finish(b, f"slowly {gate}2"))
+        await eventually(lambda: other.has_got("one ") and len(other.story) > 6)
+        joining = asyncio.create_task(page.finish(a))
+        await eventually(lambda: page.has_got("one "))
+        Path(f"{gate}2").touch()
+        await asyncio.gather(running, joining)
+    assert page.story == [("assistant", "Welcome"), *other.story] and len(other.story) == 8
+
+
+TWO_REFUNDS = """
+from google.adk.agents import ParallelAgent
+from support.served.desk.agent import root_agent as desk
+
+root_agent = ParallelAgent(name="pair", sub_agents=[desk.clone({"name": n}) for n in "ab"])
+"""
+BOOKING = """
+from google.adk import Workflow
+from google.adk.events import RequestInput
+
+def ask():
+    yield RequestInput(message="How many?", response_schema=int)
+
+def book(node_input):
+    return {"seats": node_input}
+
+root_agent = Workflow(name="booking", edges=[("START", ask, book)])
+"""
+
+
+def serving(service, folder, source):
+    (folder / folder.name).mkdir()
+    (folder / folder.name / "agent.py").write_text(source)
+    return served(service, ag_ui=True, agents_dir=folder)
+
+
+async def test_two_branches_confirmations_in_one_resume_both_run(service, page, gate, tmp_path):
+    async with serving(service, tmp_path, TWO_REFUNDS) as client:
+        last = await page.finish(client, f"refund {gate}", app=tmp_path.name)
+        resume = [approval(each) for each in last["outcome"]["interrupts"]]
+        for _ in "12":
+            last = await page.finish(client, resume=resume, runId="r2", app=tmp_path.name)
+            assert last["outcome"] == {"type": "success"} and gate.done == ["refund"] * 2
+
+
+async def test_a_workflows_question_takes_only_an_answer_that_fits(service, page, tmp_path):
+    async with serving(service, tmp_path, BOOKING) as client:
+        run = functools.partial(page.finish, client, app=tmp_path.name)
+        (question,) = (await run("book"))["outcome"]["interrupts"]
+        await page.run(client, resume=[approval(question, "three")], app=tmp_path.name)
+        assert "422" in page.failure and question["message"] == "How many?"
+        last = await run(resume=[{"interruptId": question["id"], "status": "cancelled"}])
+        assert last["outcome"] == {"type": "success"} and "result" not in last
+        assert (await run(resume=[approval(question, 3)]))["result"] == {"seats": 3}
+
+
 AGENTS = """
 import asyncio
 from ag_ui_adk import AGUIToolset
@@ -283,8 +377,6 @@ root_agent = ParallelAgent(name="pair", sub_agents=[left, right])
 async def test_parallel_agents_keep_their_text_apart_and_get_the_tools_they_ask_for(
     service, page, tmp_path
 ):
-    (tmp_path / "pair").mkdir()
-    (tmp_path / "pair/agent.py").write_text(AGENTS)
-    async with served(service, ag_ui=True, agents_dir=tmp_path) as client:
-        await page.finish(client, "go", app="pair", tools=[PAINT, PAINT | {"name": "wipe"}])
+    async with serving(service, tmp_path, AGENTS) as client:
+        await page.finish(client, "go", app=tmp_path.name, tools=[PAINT, PAINT | {"name": "wipe"}])
     assert sorted(page.story[1:]) == [("assistant", "left paint."), ("assistant", "other.")]

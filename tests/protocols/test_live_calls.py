@@ -61,6 +61,26 @@ async def test_a_new_connection_replaces_the_old_one_ahead_of_the_queue(server, 
         await reaches(b, "succeeded", session=SESSION)
 
 
+async def test_a_tool_that_a_replacement_cuts_off_is_closed_for_the_model(replicas, service, gate):
+    async with call(replicas[0]) as old:
+        ordering = asyncio.create_task(closing_of(say(old, f"order {gate}")))
+        await gate.reached()
+        async with call(replicas[1]) as new:
+            await say(new, "hello")
+        assert (await ordering)[0] == 4409
+    events = (await service.get_session(**IDS)).events
+    (result,) = [each for event in events for each in event.get_function_responses()]
+    assert "outcome is unknown" in result.response["error"]
+
+
+async def test_a_call_whose_session_is_deleted_is_told_so(replicas, service):
+    async with call(replicas[0]) as socket:
+        await say(socket, "one")
+        await service.delete_session(**IDS)
+        code, reason = await closing_of(say(socket, "two"))
+    assert code == 1002 and "not found" in reason
+
+
 async def test_a_call_on_a_dead_replica_is_replaced_too(server, service):
     async with mortal(server, "--turn-lease", 600) as doomed:
         old = await call(doomed)

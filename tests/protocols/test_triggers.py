@@ -91,6 +91,24 @@ async def test_a_message_whose_run_failed_runs_again(replica, service, tmp_path)
     assert Gate(file).done == ["handled"]
 
 
+async def test_events_whose_data_has_the_same_id_are_two(replica, service):
+    async with replica() as client:
+        for id in "1", "2", "2":
+            headers = {"ce-id": id, "ce-source": "bucket"}
+            await client.post("/apps/inbox/trigger/eventarc", json={"id": "file"}, headers=headers)
+    assert len((await service.list_sessions(app_name="inbox")).sessions) == 2
+
+
+async def test_a_message_whose_run_was_cancelled_is_not_delivered_again(replica, service, gate):
+    async with replica() as client:
+        delivering = asyncio.create_task(deliver(client, gate))
+        await gate.reached()
+        runs = f"{await session_path(service)}/runs"
+        await client.post(f"{runs}/{(await client.get(runs)).json()[0]['id']}/cancel")
+        gate.open()
+        assert (await delivering, await deliver(client, gate), gate.done) == (200, 200, [])
+
+
 async def test_its_run_outlives_its_replica(replica, server, service, gate, tmp_path):
     (tmp_path / "main.py").write_text(MAIN.format(url=server.url, verifier=VERIFIER))
     async with replica(turn_lease=1) as survivor:

@@ -40,16 +40,22 @@ function record.refusal(message)
   return not is_open and { 'task_refuses' } or nil
 end
 
+-- The turn takes its answers out of `waits`. Text takes them all, as the task then waits no longer.
 function record.add_turn(run, message, member)
-  local task = record.read(message.task_id) or { turns = {} }
-  run.task = message.task_id
-  task.turns[#task.turns + 1] = { run_id = run.id, message_id = message.id, time = call.now }
-  task.waits = #message.answers > 0 and task.waits or nil
+  local task, taken = record.read(message.task_id) or { turns = {} }, {}
   for _, answer in ipairs(task.waits and message.answers or {}) do
-    task.waits[answer] = nil
+    task.waits[answer], taken[#taken + 1] = nil, answer
   end
-  -- A turn that is no A2A message gives these back if it comes to nothing.
-  task.turns[#task.turns].answers = not message.id and message.answers or nil
+  if #message.answers == 0 then
+    for waiting in pairs(task.waits or {}) do
+      taken[#taken + 1] = waiting
+    end
+    task.waits = nil
+  end
+  run.task = message.task_id
+  task.turns[#task.turns + 1] = {
+    run_id = run.id, message_id = message.id, time = call.now, answers = taken[1] and taken,
+  }
   record.store(run.task, task)
   redis.call('HSET', keys.tasks, 'member', member)
   local expires = redis.call('HGET', keys.head, 'expires')
@@ -71,26 +77,31 @@ function record.begin_turn(run)
   change_turn(run, function(_, turn) turn.events_before = run.events_before end)
 end
 
--- `result` says how the agent of a run that succeeded has left the task.
+local function add_waits(task, digests)
+  task.waits = task.waits or {}
+  for _, digest in ipairs(digests or {}) do
+    task.waits[digest] = true
+  end
+end
+
+-- `result` says how the agent has left the task, if its run has succeeded or was cancelled.
 function record.end_turn(run, result, has_left_no_trace)
   change_turn(run, function(task, turn, index)
-    local answers = turn.answers
-    if answers and has_left_no_trace then
-      task.waits = task.waits or {}
-      for _, answer in ipairs(answers) do
-        task.waits[answer] = true
-      end
+    local taken = turn.answers
+    if has_left_no_trace and not turn.message_id then
+      add_waits(task, taken)
       return table.remove(task.turns, index)
     end
     turn.answers, turn.events_after = nil, run.started and head.event_count()
-    turn.outcome = result and result.outcome or run.status == 'cancelled' and 'canceled' or 'failed'
-    if run.is_cancelled and WAITING[turn.outcome] then turn.outcome = 'canceled' end
-    if index == #task.turns then
-      task.waits = {}
-      for _, waiting in ipairs(result and result.waits or {}) do
-        task.waits[waiting] = true
-      end
+    if run.status == 'cancelled' or (run.is_cancelled and result and WAITING[result.outcome]) then
+      turn.outcome = 'canceled'
+      add_waits(task, taken) -- so that a later answer finds the task, and is refused
+    else
+      turn.outcome, turn.has_run_failed = result and result.outcome or 'failed', not result or nil
+      if index < #task.turns then return end
+      task.waits = nil
     end
+    add_waits(task, result and result.waits)
   end)
 end
 

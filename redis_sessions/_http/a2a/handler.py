@@ -30,7 +30,7 @@ from a2a.utils.task import apply_history_length, validate_history_length, valida
 from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 
-from ... import _adk_server
+from ... import _adk, _adk_server
 from ..._codec.cursors import from_cursor, to_cursor
 from ..._common import tasks
 from ..._common.caller import current_caller, is_end_user
@@ -47,6 +47,7 @@ from ..._runs.task_store import (
     message_for,
     new_task_id,
 )
+from ..._sessions import open_calls
 from ..._store.keys import Owner
 from .. import bodies
 from ..errors import answer_to, bad_input, status_of, told
@@ -196,8 +197,10 @@ class Handler(RequestHandler):
         with bad_input(422):
             request = translation.request_in(params, _adk_server.max_llm_calls(self._replica.adk))
         session, task_id = await self._task_for(params.message, request, context)
-        is_known = bool(await self._tasks.store.get(session, task_id))
-        await self._check(request, session, is_for_known_task=is_known)
+        known = await self._tasks.store.get(session, task_id)
+        await self._check(request, session, is_for_known_task=bool(known))
+        if known and len(request.answers) > 1:
+            _check_one_addressee(request.answers, await self._tasks.get(session, task_id))
         try:
             with bad_input(422):
                 started = await self._replica.worker.start(
@@ -244,12 +247,11 @@ class Handler(RequestHandler):
         session = self._replica.backend.session(
             self._app, user or ANONYMOUS + context_id, context_id
         )
-        for each in await self._tasks.store.all(session) if request.answers else ():
-            record = each.record
-            if record.has_message(message.message_id) or any(
-                map(record.waits_for, request.answers)
-            ):
-                return session, each.id
+        stored = await self._tasks.store.all(session)
+        again = (each for each in stored if each.record.has_message(message.message_id))
+        answered = (each for each in stored if any(map(each.record.waits_for, request.answers)))
+        if known := next(again, None) or next(answered, None):
+            return session, known.id
         return session, new_task_id(session, message.message_id)
 
     async def _check(self, request: RunRequest, session: Owner, *, is_for_known_task: bool) -> None:
@@ -258,6 +260,10 @@ class Handler(RequestHandler):
             raise errors.InvalidParamsError("The message has no part that the agent can read")
         if is_for_known_task and request.answers and any(part.text for part in parts):
             raise errors.InvalidParamsError("Send a call's result and text in separate messages")
+        for answer in filter(None, (part.function_response for part in parts)):
+            confirmed = (answer.response or {}).get("confirmed", False)
+            if answer.name == _adk.CONFIRMATION_CALL and not isinstance(confirmed, bool):
+                raise errors.InvalidParamsError("`confirmed` must be true or false")
         bodies.check_message(request, await _adk_server.enter_app(self._replica.adk, self._app))
         if is_end_user(request.caller):
             await self._replica.rights.check_message(
@@ -298,18 +304,23 @@ def _confined_to(context: ServerCallContext) -> str | None:
 
 
 def _as_accepted(reading: Reading, params: SendMessageRequest) -> Task:
-    """With the message last, whether its run has yet to store that or has gone on since."""
-    task, message = copy.deepcopy(reading.task), params.message
-    ids = [each.message_id for each in task.history]
-    if message.message_id in ids:
-        del task.history[ids.index(message.message_id) + 1 :]
-    else:
-        task.history.append(message)
+    """With that message alone as its history: ADK's client would repeat the agent's last."""
+    task = copy.deepcopy(reading.task)
+    task.ClearField("history")
+    task.history.append(params.message)
     if reading.state not in UNDER_WAY:
         task.status.state = TaskState.TASK_STATE_WORKING
         task.status.ClearField("message")
         task.ClearField("artifacts")
     return task
+
+
+def _check_one_addressee(answers: list[str], reading: Reading) -> None:
+    waiting = open_calls.waiting_for_client([e for own in reading.events.values() for e in own])
+    if len({each.addressee for each in waiting if each.id in answers}) > 1:
+        raise errors.InvalidParamsError(
+            "These calls are of different agents or kinds. Answer them in separate messages"
+        )
 
 
 def _matches(task: StoredTask, wanted: ListTasksRequest) -> bool:

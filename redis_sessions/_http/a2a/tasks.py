@@ -8,13 +8,13 @@ from a2a.types import Task, TaskArtifactUpdateEvent, TaskState, TaskStatusUpdate
 from a2a.utils.errors import TaskNotFoundError
 from google.adk.events import Event
 
+from ..._common.caller import current_caller
 from ..._common.errors import FramesGoneError, RunNotFoundError
 from ..._runs.model import RunEndedError
 from ..._runs.task_store import StoredTask, TaskStore, is_task_id
 from ..._runs.worker import Started
 from ..._store.keys import Owner
-from .. import following
-from ..bodies import run_reply
+from .. import error_text, following
 from ..replica import Replica
 from . import translation
 from .copies import Copies
@@ -167,8 +167,10 @@ class Tasks:
             if turn.run_id and (not turn.outcome or (turn is last and turn.outcome == "failed")):
                 if not (run := await worker.get(stored.session, turn.run_id)):
                     turn.outcome = "failed"  # no replica came for it in time, or it was imported
-                elif turn is last:
-                    return run_reply(run)["error"] or ""
+                elif turn is last and run.error:
+                    # Without a login the caller may be anyone, and ADK's server hides it too.
+                    caller = current_caller()
+                    return run.error if caller and caller.is_operator else error_text.of_run(run)
         return ""
 
     async def _copy(self, copies: Copies, task: Task, session: Owner) -> None:

@@ -1,5 +1,6 @@
 """Between ADK's events and A2A's messages, in the shapes that ADK's own executor gives."""
 
+import contextlib
 import hashlib
 import itertools
 import uuid
@@ -14,6 +15,7 @@ from a2a.types import (
     Part,
     Role,
     SendMessageRequest,
+    SendMessageResponse,
     Task,
     TaskState,
     TaskStatus,
@@ -23,12 +25,14 @@ from google.adk.a2a.converters.event_converter import convert_event_to_a2a_messa
 from google.adk.a2a.converters.request_converter import convert_a2a_request_to_agent_run_request
 from google.adk.events import Event
 from google.genai import types
+from google.protobuf.json_format import MessageToDict, ParseDict
 
 from ..._common.caller import current_caller
 from ..._runs import task_store
 from ..._runs.request import RunRequest
 from ..._runs.task_store import WAITING, StoredTask, TaskTurn
 from ..._sessions import open_calls
+from .. import error_text
 from ..bodies import public_event
 
 ANONYMOUS = "A2A_USER_"
@@ -70,7 +74,7 @@ def events_of(turn: TaskTurn, stretch: Sequence[Event]) -> list[Event]:
 
 
 def task_of(stored: StoredTask, events: Mapping[str, Sequence[Event]], run_error: str) -> Task:
-    """`events` are by the id of each of its runs."""
+    """`events` are by the id of each of its runs. `run_error` is what may be told of the last."""
     record, shown = stored.record, list[Event]()
     task = Task(id=stored.id, context_id=stored.session.session)
     for turn in record.turns:
@@ -93,8 +97,9 @@ def task_of(stored: StoredTask, events: Mapping[str, Sequence[Event]], run_error
         waiting = [c for c in open_calls.waiting_for_client(shown) if record.waits_for(c.id)]
         _set_status_message(task, run_id, _parts_that_ask(waiting, task))
     elif record.state == "failed":
-        error = open_calls.last_error(shown)
-        text = run_error or (error and (error.error_message or error.error_code)) or "It failed"
+        error = None if record.turns[-1].has_run_failed else open_calls.last_error(shown)
+        text = run_error or (error and (error.error_message or error.error_code))
+        text = text or error_text.in_run(run_id or "")
         _set_status_message(task, run_id, [Part(text=text)])
     return task
 
@@ -111,7 +116,10 @@ def update_for(event: Event, task: Task, run_id: str) -> TaskStatusUpdateEvent |
     values = event.model_dump(mode="json", by_alias=True, exclude_none=True)
     for name in _METADATA:
         if (alias := Event.model_fields[name].alias or name) in values:
-            update.metadata[f"adk_{name}"] = values[alias]
+            with contextlib.suppress(Exception):  # as for a part
+                update.metadata.MergeFrom(
+                    _checked(Message(metadata={f"adk_{name}": values[alias]})).metadata
+                )
     update.metadata.update(_ids_of(event))
     return update
 
@@ -128,10 +136,34 @@ def _ids_of(event: Event) -> dict[str, Any]:
 
 
 def _message_of(event: Event, task: Task) -> Message | None:
+    given = (event.content and event.content.parts) or ()
+    if not (parts := [each for part in given for each in _parts_of(part, event)]):
+        return None
     role = Role.ROLE_USER if event.author == "user" else Role.ROLE_AGENT
-    message: Message | None = convert_event_to_a2a_message(event, role=role)
-    if message:
-        message.message_id, message.task_id, message.context_id = event.id, task.id, task.context_id
+    return _message(task, event.id, role, parts)
+
+
+def _message(task: Task, id: str, role: Role, parts: Sequence[Part]) -> Message:
+    return Message(
+        message_id=id, task_id=task.id, context_id=task.context_id, role=role, parts=parts
+    )
+
+
+def _parts_of(part: types.Part, event: Event) -> Sequence[Part]:
+    """One that A2A cannot hold as data must not make its task unreadable, so it goes as it is."""
+    alone = event.model_copy(update={"content": types.Content(parts=[part])})
+    with contextlib.suppress(Exception):  # protobuf has many, for depth, range and shape
+        message = convert_event_to_a2a_message(alone)
+        return _checked(message).parts if message else []
+    if blob := part.inline_data:
+        return [Part(raw=blob.data, media_type=blob.mime_type)]
+    return [Part(text=part.model_dump_json(by_alias=True, exclude_none=True))]
+
+
+def _checked(message: Message) -> Message:
+    """Raises if it is nested too deeply for a reply."""
+    reply = SendMessageResponse(task=Task(history=[message]))
+    ParseDict(MessageToDict(reply), SendMessageResponse.FromString(reply.SerializeToString()))
     return message
 
 
@@ -153,5 +185,4 @@ def _parts_that_ask(waiting: Sequence[open_calls.Call], task: Task) -> list[Part
 
 def _set_status_message(task: Task, run_id: str | None, parts: Sequence[Part]) -> None:
     if parts:
-        ids = {"message_id": run_id or task.id, "task_id": task.id, "context_id": task.context_id}
-        task.status.message.CopyFrom(Message(role=Role.ROLE_AGENT, parts=parts, **ids))
+        task.status.message.CopyFrom(_message(task, run_id or task.id, Role.ROLE_AGENT, parts))

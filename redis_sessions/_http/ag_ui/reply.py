@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import AsyncGenerator, Iterator, Sequence
+from typing import Any
 
 from ag_ui import core
 from ag_ui.core import BaseEvent, Interrupt, RunAgentInput
@@ -46,6 +47,7 @@ class Reply:
         self._interrupting = _REASONS.keys() - declared if request.protocol_version else set()
         self._transcript = Transcript(request.messages, self._interrupting)
         self._run: Run | None = None
+        self._has_caught_up = False
         self._given: set[str] = set()
 
     async def events(
@@ -60,29 +62,36 @@ class Reply:
                 async for event in events:
                     yield event
         session = await self._session() if runs else session
-        run_id = self._run.id if self._run else None
-
-        stored = session.events if session else []
-        has_stored_nothing = not (run_id and _events_of(run_id, stored))
-        if has_stored_nothing and (not self._run or self._run.status == "succeeded"):
-            if run_id := news.last_run_of(request, stored):  # another request had the same news
-                async with contextlib.aclosing(self._join(run_id)) as events:
+        last, stored = self._run, session.events if session else []
+        if not last or (last.status == "succeeded" and not _events_of(last.id, stored)):
+            if session:  # the request has nothing new, or another has had the same news
+                async with contextlib.aclosing(self._catch_up()) as events:
                     async for event in events:
                         yield event
                 session = await self._session()
-            elif stored:
-                yield self._transcript.history(news.active(stored))
-        for event in self._finish(run_id, session):
+            self._has_caught_up = True
+        for event in self._finish(session):
             yield event
 
-    async def _join(self, run_id: str) -> AsyncGenerator[BaseEvent]:
-        self._run = await self._replica.worker.get(self._thread, run_id)
-        again = (
-            self._follow(Started(self._thread, self._run)) if self._run else self._replay(run_id)
-        )
-        async with contextlib.aclosing(again):
-            async for event in again:
+    async def _catch_up(self) -> AsyncGenerator[BaseEvent]:
+        """Gives the page the thread's messages, and follows whatever is under way."""
+        worker = self._replica.worker
+        while True:
+            unfinished = await worker.unfinished(self._thread)
+            stored = (await self._session()).events
+            for event in self._transcript.history(news.active(stored), news.known_ids(stored)):
                 yield event
+            if not unfinished:
+                break
+            async with contextlib.aclosing(
+                self._follow(Started(self._thread, unfinished[-1]))
+            ) as events:
+                async for event in events:
+                    yield event
+        # A page that asks about its last message is told how that ended.
+        last = next(filter(None, map(Mark.on, reversed(stored))), None)
+        is_asked_about = last and not _ids_in(self._request).isdisjoint(last.ids)
+        self._run = await worker.get(self._thread, last.run_id) if last and is_asked_about else None
 
     async def _follow(self, started: Started) -> AsyncGenerator[BaseEvent]:
         run_id, transcript = started.run.id, self._transcript
@@ -123,10 +132,11 @@ class Reply:
             self._given.add(event.id)
             yield from filter(None, [self._state.delta(event.actions.state_delta)])
 
-    def _finish(self, run_id: str | None, session: Session | None) -> Iterator[BaseEvent]:
+    def _finish(self, session: Session | None) -> Iterator[BaseEvent]:
         stored, run = session.events if session else [], self._run
+        run_id = run.id if run else None
         own = _events_of(run_id, stored) if run_id else []
-        if run_id:  # others may have changed it, and a delta from before this request is stale
+        if session:  # others may have changed it, and a delta from before this request is stale
             yield self._state.snapshot(session.state if session else {})
         if run and run.status in ("failed", "interrupted"):
             yield core.RunErrorEvent(message=run_reply(run)["error"] or run.status, code=run.status)
@@ -136,20 +146,25 @@ class Reply:
                 message=error.error_message or "It failed", code=error.error_code
             )
         else:
-            ids = {"thread_id": self._request.thread_id, "run_id": self._request.run_id}
-            yield core.RunFinishedEvent(outcome=self._outcome(own, stored, run_id), **ids)  # type: ignore[arg-type]
+            yield core.RunFinishedEvent(
+                thread_id=self._request.thread_id,
+                run_id=self._request.run_id,
+                outcome=self._outcome(own, stored, run_id),
+                result=_output_in(own, run_id),
+            )
 
     def _outcome(
         self, own: Sequence[Event], stored: Sequence[Event], run_id: str | None
     ) -> core.RunFinishedOutcome:
         if self._run and self._run.status == "cancelled":
             return core.RunFinishedCancelledOutcome()
-        # With no run, a page that has been loaded again learns what the last one waits for.
-        latest = {each.invocation_id for each in own or stored[-1:]}
+        latest = {each.invocation_id for each in (stored if self._has_caught_up else own)}
+        resumed = {each.interrupt_id for each in self._request.resume or ()}
         interrupts = [
             _interrupt_for(each, run_id)
             for each in open_calls.waiting_for_client(news.active(stored))
             if each.event.invocation_id in latest
+            and each.id not in resumed
             and each.call.name in self._interrupting
             # A client takes no new message until it has answered each interrupt.
             and (not is_for_end_user() or self._replica.rights.may_answer(each))
@@ -171,6 +186,17 @@ def _events_of(run_id: str, events: Sequence[Event]) -> list[Event]:
         lambda each: not (each.author == "user" and each.content), own[1:]
     )
     return own
+
+
+def _ids_in(request: RunAgentInput) -> set[str]:
+    ids = {m.tool_call_id if isinstance(m, core.ToolMessage) else m.id for m in request.messages}
+    return ids | {each.interrupt_id for each in request.resume or ()}
+
+
+def _output_in(events: Sequence[Event], run_id: str | None) -> Any:
+    """A workflow's result is no message."""
+    last = next((e for e in reversed(events) if e.output is not None or e.content), None)
+    return public_event(last, run_id).output if last else None
 
 
 def _interrupt_for(waiting: open_calls.Call, run_id: str | None) -> Interrupt:

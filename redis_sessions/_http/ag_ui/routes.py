@@ -82,9 +82,7 @@ def add_ag_ui_routes(app: FastAPI, replica: Replica) -> None:
         thread, worker = thread_of(app_name, user_id, body.thread_id), replica.worker
         if body.run_id is None:
             runs = await worker.unfinished(thread)
-        elif not (
-            runs := [*filter(None, await starting.runs_of(replica, thread, body.run_id))][::-1]
-        ):
+        elif not (runs := (await starting.runs_of(replica, thread, body.run_id))[::-1]):
             raise HTTPException(404, "This thread has no run with that runId")
         stopped = await asyncio.gather(*(worker.cancel(thread, run.id) for run in runs))
         return [*map(run_reply, stopped)]

@@ -1,7 +1,7 @@
 """Gives a request its runs: those that it has had already, and new ones for what is new in it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from ag_ui_adk import CONTEXT_STATE_KEY, AGUIToolset
 from google.adk.agents import RunConfig
 from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.agents.run_config import StreamingMode  # type: ignore[attr-defined]
+from google.adk.events import Event
 from google.adk.sessions import Session
 from google.adk.tools.base_tool import BaseTool
 from google.genai import types
@@ -18,74 +19,86 @@ from ... import _adk, _adk_server
 from ..._common.caller import current_caller, is_end_user
 from ..._common.errors import IdempotencyError
 from ..._common.limits import check_name
-from ..._runs.model import Moves, OnBusy, Run
+from ..._runs.model import Run
 from ..._runs.observer import page_tools_in
 from ..._runs.page import Mark, Page
 from ..._runs.request import RunRequest
-from ..._runs.store import digest
+from ..._runs.store import RunStore, digest
 from ..._runs.worker import Started
 from ..._store.keys import Owner
 from ..replica import Replica
-from .news import news_in
+from .news import NewMessage, news_in
 from .state import PageState
 
 FORWARDED_PROPS_KEY = "_ag_ui_forwarded_props"
 
 
-async def runs_of(replica: Replica, thread: Owner, run_id: str) -> list[Run | None]:
-    """Those of a request's answers and of its text."""
-    return [await replica.worker.find(thread, key, current_caller()) for key in _keys(run_id)]
+async def runs_of(replica: Replica, thread: Owner, run_id: str) -> list[Run]:
+    """Those that a request with this `runId` has started, in their order."""
+    runs = list[Run]()
+    while run := await replica.worker.find(thread, _key(run_id, len(runs)), current_caller()):
+        runs.append(run)
+    return runs
 
 
 async def start(
     replica: Replica, thread: Owner, request: RunAgentInput, session: Session | None
 ) -> list[Started]:
     """In their order. `session` must have been read first, or a run could slip in between."""
-    events = session.events if session else []
-    news, earlier = news_in(request, events), await runs_of(replica, thread, request.run_id)
-    stored_by = {mark.run_id for mark in map(Mark.on, events) if mark}
-    if news.text and earlier[1] and earlier[1].id in stored_by:
-        raise IdempotencyError("This runId was already used for another message")
-    asked = [
-        await _request_for(replica, thread, request, parts, session) if parts and not run else None
-        for parts, run in zip(news, earlier, strict=True)
-    ]
-    if first := next(filter(None, asked), None):
+    earlier = await runs_of(replica, thread, request.run_id)
+    stopped = await RunStore(replica.backend, thread).stopped_messages()
+    due = _still_due(request, session.events if session else [], earlier, stopped)
+    asked = [await _request_for(replica, thread, request, each, session) for each in due]
+    started = [Started(thread, run) for run in earlier]
+    if asked:
         changes = PageState(replica.rights).changes(request.state, session.state if session else {})
-        asked[asked.index(first)] = replace(first, state_delta=changes or None)
-    moves: Moves = "once begun" if replica.on_disconnect == "abort" else "always"
-    started = list[Started]()
-    for key, run, new in zip(_keys(request.run_id), earlier, asked, strict=True):
-        on_busy: OnBusy = "enqueue" if started else replica.on_busy
-        if run:
-            started.append(Started(thread, run))
-        elif new and new.page:
-            started.append(
-                await replica.worker.start(
-                    thread,
-                    new,
-                    on_busy=on_busy,
-                    idempotency_key=key,
-                    fingerprint=json.dumps(new.page.part_ids),
-                    moves=moves,
-                    creates_session=True,
-                )
+        asked[0] = replace(asked[0], state_delta=changes or None)
+    elif not earlier and request.messages and (run := stopped.get(digest(request.messages[-1].id))):
+        return [Started(thread, run)]
+    for message, new in zip(due, asked, strict=True):
+        started.append(
+            await replica.worker.start(
+                thread,
+                new,
+                on_busy="enqueue" if started else replica.on_busy,
+                idempotency_key=_key(request.run_id, len(started)),
+                fingerprint=json.dumps(message.ids),
+                moves="once begun" if replica.on_disconnect == "abort" else "always",
+                creates_session=True,
             )
+        )
     return started
 
 
-def _keys(run_id: str) -> tuple[str, str]:
-    return f"answers/{digest(check_name('runId', run_id))}", run_id
+def _key(run_id: str, number: int) -> str:
+    return f"{digest(run_id)}/{number}" if number else check_name("runId", run_id)
+
+
+def _still_due(
+    request: RunAgentInput, events: Sequence[Event], earlier: Sequence[Run], stopped: Container[str]
+) -> list[NewMessage]:
+    """A request that is sent again divides into the messages that it did before its first run."""
+    news = news_in(request, events, stopped)
+    if not earlier:
+        return news
+    stored_by = [mark.run_id if (mark := Mark.on(each)) else None for each in events]
+    first = min((stored_by.index(run.id) for run in earlier if run.id in stored_by), default=None)
+    at_first = news_in(request, events[:first], stopped)
+    has_stored = sum(run.id in stored_by for run in earlier)
+    unstored = {id for message in at_first[has_stored:] for id in message.ids}
+    if any(id not in unstored for message in news for id in message.ids):
+        raise IdempotencyError("This runId was already used for another message")
+    return at_first[len(earlier) :]
 
 
 async def _request_for(
     replica: Replica,
     thread: Owner,
     request: RunAgentInput,
-    parts: Sequence[tuple[str, types.Part]],
+    new: NewMessage,
     session: Session | None,
 ) -> RunRequest:
-    message = types.Content(role="user", parts=[part for _, part in parts])
+    message = types.Content(role="user", parts=new.parts)
     if is_end_user(caller := current_caller()):
         await replica.rights.check_message(caller, thread, message, may_be_retry=True)
     root = (await _adk_server.enter_app(replica.adk, thread.app)).agent
@@ -94,7 +107,8 @@ async def _request_for(
         FORWARDED_PROPS_KEY: request.forwarded_props,
     }
     page = Page(
-        part_ids=[check_name("A message's id", id) for id, _ in parts],
+        part_ids=[check_name("A message's id", id) for id in new.ids],
+        is_only_stored=new.is_only_stored,
         events_seen=len(session.events) if session else 0,
         tools=[
             types.FunctionDeclaration(

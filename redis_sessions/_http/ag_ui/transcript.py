@@ -1,6 +1,8 @@
 """Turns a run's events into AG-UI's, and keeps track of the messages that the page then has."""
 
-from collections.abc import Collection, Iterator, Sequence
+import base64
+import itertools
+from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from ag_ui import core
@@ -55,20 +57,27 @@ class Transcript:
         while self._open:
             yield from _end(self._open.popitem()[1])
 
-    def history(self, events: Sequence[Event]) -> BaseEvent:
-        """For a page that has none of the thread's messages."""
-        run_id, self._messages = None, []
+    def history(self, events: Sequence[Event], known: Container[str]) -> Iterator[BaseEvent]:
+        """In place of the page's messages, from the first that is `known` to the thread."""
+        run_id, whole = None, list[Message]()
         for event in events:
             mark = Mark.on(event)
             run_id = mark.run_id if mark else None if event.author == "user" else run_id
-            self._messages += self._messages_in(event, run_id)
-        return self._snapshot()
+            whole += self._messages_in(event, run_id)
+        own = [*itertools.takewhile(lambda each: each.id not in known, self._messages)]
+        if len(own) < len(self._messages):  # a client leaves those that it has where they are
+            self._messages = own
+            has_thoughts = any(isinstance(each, ReasoningMessage) for each in whole)
+            yield self._snapshot(*[_OpenMessage("none", is_thought=True)] * has_thoughts)
+        self._messages = own + whole
+        yield self._snapshot()
 
     def add(self, event: Event, run_id: str) -> Iterator[BaseEvent]:
         if event.author == "user":
             return
         if not event.partial:
             yield from self._add_whole(event, run_id)
+            yield from _files_in(event)
             return
         for part in (event.content and event.content.parts) or ():
             if part.text:
@@ -88,8 +97,12 @@ class Transcript:
             messages.insert(0, streamed[True].whole())
         for message in messages:
             if isinstance(message, ToolMessage):
-                ids = {"message_id": message.id, "tool_call_id": message.tool_call_id}
-                yield core.ToolCallResultEvent(content=message.content, role="tool", **ids)  # type: ignore[arg-type]
+                yield core.ToolCallResultEvent(
+                    message_id=message.id,
+                    tool_call_id=message.tool_call_id,
+                    content=message.content,
+                    role="tool",
+                )
                 continue
             assert isinstance(message, AssistantMessage | ReasoningMessage)
             is_thought, text = isinstance(message, ReasoningMessage), message.content or ""
@@ -173,6 +186,16 @@ def _end(message: _OpenMessage) -> Iterator[BaseEvent]:
         yield core.ReasoningEndEvent(message_id=message.id)
     else:
         yield core.TextMessageEndEvent(message_id=message.id)
+
+
+def _files_in(event: Event) -> Iterator[BaseEvent]:
+    """AG-UI's assistant messages hold only text."""
+    for part in (event.content and event.content.parts) or ():
+        if file := part.inline_data or part.file_data:
+            value = file.model_dump(mode="json", by_alias=True, exclude_none=True)
+            if part.inline_data:  # pydantic's alphabet is not the one that `atob` reads
+                value["data"] = base64.b64encode(part.inline_data.data or b"").decode()
+            yield core.CustomEvent(name="file", value=value)
 
 
 def _calls_in(message: AssistantMessage) -> Iterator[BaseEvent]:

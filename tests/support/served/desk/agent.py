@@ -5,6 +5,7 @@ What a tool has done is in `PATH.done`. A step that waits does so until `PATH` e
 
 import asyncio
 import contextlib
+import json
 from pathlib import Path
 
 from fastapi.openapi.models import APIKey
@@ -67,6 +68,15 @@ def count(path: str, tool_context):
 
 def bloat(path: str):
     return {"text": "é" * int(path)}
+
+
+def huge(path: str, tool_context):
+    tool_context.state["huge"] = 10**400
+    return {"number": 10**400}
+
+
+def deep(path: str):
+    return json.loads('{"a":' * 40 + "1" + "}" * 40)
 
 
 def boom(path: str):
@@ -133,7 +143,7 @@ root_agent = LlmAgent(
     model=Model(),
     instruction="The page is {page?}.",
     tools=[
-        *(order, log_in, keep, peek, count, bloat, boom),
+        *(order, log_in, keep, peek, count, bloat, huge, deep, boom),
         FunctionTool(refund, require_confirmation=True),
         LongRunningFunctionTool(export),
     ],
