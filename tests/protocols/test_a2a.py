@@ -190,6 +190,16 @@ async def test_two_calls_are_answered_one_by_one(replicas, gate):
     assert state_of(await send(replicas[0], answer_to(second), task_id=task.id)) == "completed"
 
 
+async def test_two_calls_are_answered_one_by_one_by_another_route(replicas, gate):
+    task = await send(replicas[0], f"export,export {gate}")
+    for call in calls_in(task):
+        answer = {"id": call["id"], "name": call["name"], "response": {}}
+        ids = {"appName": "desk", "userId": CONTEXT["user_id"]}
+        body = run_request("", "c1", newMessage={"parts": [{"functionResponse": answer}]}, **ids)
+        (await replicas[1].post("/run", json=body)).raise_for_status()
+    assert state_of(await get(replicas[0], task)) == "completed"
+
+
 @pytest.mark.parametrize("is_cancelled", [False, True])
 async def test_an_answer_by_another_route_is_the_tasks_too(replicas, service, gate, is_cancelled):
     a, b = replicas
@@ -402,6 +412,7 @@ async def test_an_end_user_has_only_their_own_tasks_and_rights(service, issuer, 
             task = await send(bob, text)
             assert ("went wrong in run" in str(task)) == (text != "keep it")
             assert KEY not in str([task, await get(bob, task)])
+            assert (KEY in str((await get(nobody.operator, task)).status)) == (text != "keep it")
 
 
 @pytest.mark.parametrize("store", dumps.STORES)

@@ -273,6 +273,13 @@ async def test_the_model_goes_on_once_with_all_the_results_of_parallel_calls(
     assert "painted" in reply and any(word in reply for word in ("found", "wiped", "refunded"))
 
 
+async def test_an_answer_that_fails_is_reported_though_the_text_behind_it_succeeds(replicas, page):
+    last = await page.finish(replicas[0], "refund /dev/null/unwritable")
+    resume = [approval(each) for each in last["outcome"]["interrupts"]]
+    last = await page.finish(replicas[1], "hello", resume=resume)
+    assert last["code"] == "failed" and page.story[-1] == ("assistant", "you said hello")
+
+
 def approval(interrupt, payload=True):
     return {"interruptId": interrupt["id"], "status": "resolved", "payload": payload}
 

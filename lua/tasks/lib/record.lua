@@ -30,7 +30,7 @@ function record.refusal(message)
   local task = record.read(message.task_id)
   if not task then return nil end
   for _, turn in ipairs(task.turns) do
-    if turn.message_id == message.id then return { 'task_refuses' } end
+    if message.id and turn.message_id == message.id then return { 'task_refuses' } end
   end
   local last = task.turns[#task.turns].outcome
   local is_open = #message.answers > 0 and (not last or WAITING[last]) or record.is_waiting(task)

@@ -162,15 +162,15 @@ class Tasks:
 
     async def _check_runs(self, stored: StoredTask) -> str:
         """Gives the error of the last. A look at a run that has lost its replica adopts it."""
-        worker, last = self._replica.worker, stored.record.turns[-1]
+        worker, session, last = self._replica.worker, stored.session, stored.record.turns[-1]
         for turn in stored.record.turns:
-            if turn.run_id and (not turn.outcome or (turn is last and turn.outcome == "failed")):
-                if not (run := await worker.get(stored.session, turn.run_id)):
-                    turn.outcome = "failed"  # no replica came for it in time, or it was imported
-                elif turn is last and run.error:
-                    # Without a login the caller may be anyone, and ADK's server hides it too.
-                    caller = current_caller()
-                    return run.error if caller and caller.is_operator else error_text.of_run(run)
+            if turn.run_id and not turn.outcome and not await worker.get(session, turn.run_id):
+                # No replica came for it in time, or it was imported.
+                turn.outcome, turn.has_run_failed = "failed", True
+        if last.run_id and last.has_run_failed and (run := await worker.get(session, last.run_id)):
+            # Without a login the caller may be anyone, and ADK's server hides it too.
+            caller = current_caller()
+            return (run.error or "") if caller and caller.is_operator else error_text.of_run(run)
         return ""
 
     async def _copy(self, copies: Copies, task: Task, session: Owner) -> None:

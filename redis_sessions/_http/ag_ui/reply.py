@@ -57,10 +57,14 @@ class Reply:
         request = self._request
         yield core.RunStartedEvent(thread_id=request.thread_id, run_id=request.run_id)
         yield self._state.snapshot(session.state if session else {})
+        unsuccessful = None
         for started in runs:
             async with contextlib.aclosing(self._follow(started)) as events:
                 async for event in events:
                     yield event
+            if self._run and self._run.status != "succeeded":
+                unsuccessful = unsuccessful or self._run
+        self._run = unsuccessful or self._run
         session = await self._session() if runs else session
         last, stored = self._run, session.events if session else []
         if not last or (last.status == "succeeded" and not _events_of(last.id, stored)):

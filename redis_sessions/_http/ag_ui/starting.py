@@ -27,7 +27,7 @@ from ..._runs.store import RunStore, digest
 from ..._runs.worker import Started
 from ..._store.keys import Owner
 from ..replica import Replica
-from .news import NewMessage, news_in
+from .news import NewMessage, known_ids, news_in
 from .state import PageState
 
 FORWARDED_PROPS_KEY = "_ag_ui_forwarded_props"
@@ -47,14 +47,16 @@ async def start(
     """In their order. `session` must have been read first, or a run could slip in between."""
     earlier = await runs_of(replica, thread, request.run_id)
     stopped = await RunStore(replica.backend, thread).stopped_messages()
-    due = _still_due(request, session.events if session else [], earlier, stopped)
+    events = session.events if session else []
+    due = _still_due(request, events, earlier, stopped)
     asked = [await _request_for(replica, thread, request, each, session) for each in due]
     started = [Started(thread, run) for run in earlier]
     if asked:
         changes = PageState(replica.rights).changes(request.state, session.state if session else {})
         asked[0] = replace(asked[0], state_delta=changes or None)
-    elif not earlier and request.messages and (run := stopped.get(digest(request.messages[-1].id))):
-        return [Started(thread, run)]
+    elif not earlier and request.messages and request.messages[-1].id not in known_ids(events):
+        run = stopped.get(digest(request.messages[-1].id))
+        return [Started(thread, run)] if run else []
     for message, new in zip(due, asked, strict=True):
         started.append(
             await replica.worker.start(
