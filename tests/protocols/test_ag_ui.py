@@ -144,10 +144,13 @@ async def test_a_page_that_declares_the_confirmation_answers_it_as_a_tool(replic
     assert gate.done == ["refund"]
 
 
-@pytest.mark.parametrize(("text", "code"), [("boom now", "failed"), ("refuse", "SAFETY")])
+@pytest.mark.parametrize(
+    ("text", "code"), [("boom now", "failed"), ("stutter", "failed"), ("refuse", "SAFETY")]
+)
 async def test_an_error_ends_the_stream_and_the_thread_goes_on(replicas, page, text, code):
     last = await page.finish(replicas[0], text)
     assert (last["type"], last["code"]) == ("RUN_ERROR", code) and KEY in last["message"]
+    assert ("assistant", "one ") not in page.story  # which the session lacks
     assert (await page.finish(replicas[1], "hello"))["type"] == "RUN_FINISHED"
 
 

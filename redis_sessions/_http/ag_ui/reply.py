@@ -120,7 +120,10 @@ class Reply:
             self._run = await self._replica.worker.wait_for_end(self._thread, run_id)
             async for event in self._replay(run_id):
                 yield event
-        for event in transcript.close():
+        is_cut_off = (
+            transcript.has_unfinished_text and self._run and self._run.status != "succeeded"
+        )
+        for event in transcript.restart() if is_cut_off else transcript.close():
             yield event
 
     async def _replay(self, run_id: str) -> AsyncGenerator[BaseEvent]:

@@ -43,6 +43,10 @@ class Transcript:
         self._long_running: set[str] = set()
         self._may_have_old_thoughts = False
 
+    @property
+    def has_unfinished_text(self) -> bool:
+        return bool(self._open)
+
     def without(self, run_id: str) -> Iterator[BaseEvent]:
         self._messages = [each for each in self._messages if not each.id.startswith(run_id)]
         yield from self.restart()

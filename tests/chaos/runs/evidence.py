@@ -46,6 +46,11 @@ class Case:
         return [response for event in self.events for response in event.get_function_responses()]
 
     @property
+    def was_cancelled_in_a_rollback(self):
+        """Its replica may have stored the stop before the end found that Redis had lost writes."""
+        return self.run.error == ROLLED_BACK and bool(self.order and self.order.cancelled_at)
+
+    @property
     def may_have_lost_writes(self):
         """It met a rollback, and did not go on. A cancel can end it before anyone has noticed."""
         is_unbegun = self.run.status == "cancelled" and not self.run.started_at

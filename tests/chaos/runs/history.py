@@ -24,7 +24,7 @@ def check_calls(case):
 
 def _check_results(case):
     returned = {entry.name: entry for entry in case.noted("returned")}
-    hows = ["cancelled"] * (case.run.status == "cancelled")
+    hows = ["cancelled"] * (case.run.status == "cancelled" or case.was_cancelled_in_a_rollback)
     hows += ["interrupted"] * (case.run.attempt > 1 or case.run.status in ("failed", "interrupted"))
     closings = [{"error": OUTCOME_UNKNOWN.format(how=how)} for how in hows]
     for each in case.responses:
@@ -65,9 +65,10 @@ def check_steps(case):
 def check_stop(case):
     stops, status = [each for each in case.events if each.interrupted], case.run.status
     is_stopped = status in ("cancelled", "interrupted")
+    marks = [{"run_status": s} for s in (status, *["cancelled"] * case.was_cancelled_in_a_rollback)]
     if stops != (case.events[-1:] if is_stopped else []):
         yield f"it has {len(stops)} stop markers, or one that is not its last event"
-    elif stops and stops[0].custom_metadata != {"run_status": status}:
+    elif stops and stops[0].custom_metadata not in marks:
         yield f"its stop marker says {stops[0].custom_metadata}"
     elif stops:
         kept, seen = text_of(stops[0]), _unfinished_text(case.frames)

@@ -58,11 +58,12 @@ class A2aCustomers(_Translated):
         params = {"message": message | {"parts": [{"text": order.text}]}}
         params["configuration"] = {"returnImmediately": True}
         copies = 2 if self._chance.random() < 0.1 else 1
-        for reply in await asyncio.gather(
-            *(self._call("SendMessage", params) for _ in range(copies))
-        ):
-            self._note_run(order, reply["task"]["metadata"]["run_id"])
-            order.task = {"id": reply["task"]["id"]}
+        await asyncio.gather(*(self._send_once(order, params) for _ in range(copies)))
+
+    async def _send_once(self, order, params):
+        task = (await self._call("SendMessage", params))["task"]
+        self._note_run(order, task["metadata"]["run_id"])
+        order.task = {"id": task["id"]}
 
     async def follow(self, order, until=math.inf):
         while not order.told.status:

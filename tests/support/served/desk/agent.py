@@ -105,6 +105,9 @@ class Model(BaseLlm):
         if word == "refuse":
             yield LlmResponse(error_code="SAFETY", error_message=f"Blocked for {KEY}")
             return
+        if word == "stutter":
+            yield LlmResponse(content=types.ModelContent("one "), partial=True)
+            boom(path)
         if word == "slowly":
             parts = [types.Part(text="hm", thought=True), types.Part(text="one two")]
             for chunk in (parts[0], types.Part(text="one ")) if stream else ():
