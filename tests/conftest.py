@@ -10,7 +10,6 @@ from support import matrix, postgres, servers
 from support.archives import Database
 from support.backend import Backend
 from support.helpers import processes
-from support.issuer import Issuer
 from support.needs import need
 from support.wire import Wire
 
@@ -163,9 +162,3 @@ async def database(request, sqlite):
     if request.param == "sqlite":
         return sqlite
     return await Database.new_on(request.getfixturevalue("postgres_server"))
-
-
-@pytest.fixture
-def issuer():
-    with Issuer() as issuer:
-        yield issuer

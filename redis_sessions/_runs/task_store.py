@@ -20,7 +20,6 @@ from .store import digest
 TaskOutcome = Literal["completed", "input_required", "auth_required", "failed", "canceled"]
 TaskState = Literal["submitted", "working"] | TaskOutcome
 WAITING: tuple[TaskState, ...] = "input_required", "auth_required"
-UNDER_WAY: tuple[TaskState, ...] = "submitted", "working"
 
 # Of the user, which gives the partition; of the session, which gives the key; and of the message.
 # The SDK's database store takes no more than these 36 characters.

@@ -1,5 +1,6 @@
 import pytest
 from support.desk import Gate
+from support.issuer import Issuer
 from support.serving import served
 
 from redis_sessions import RedisSessionService
@@ -8,6 +9,12 @@ from redis_sessions import RedisSessionService
 @pytest.fixture
 def service(server):
     return RedisSessionService(server.url)
+
+
+@pytest.fixture
+def issuer():
+    with Issuer() as issuer:
+        yield issuer
 
 
 @pytest.fixture
