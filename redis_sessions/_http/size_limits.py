@@ -54,9 +54,7 @@ class SizeLimits:
                 self._item_count().add(((message := await receive()).get("text") or "").encode())
                 return message
             except LimitExceededError as error:
-                code, reason = sockets.TOO_BIG, sockets.fitted(str(error))
-                await send({"type": "websocket.close", "code": code, "reason": reason})
-                return {"type": "websocket.disconnect", "code": code}
+                return await sockets.refuse_frame(send, sockets.TOO_BIG, str(error))
 
         await route(scope, receive_or_close, send)
 

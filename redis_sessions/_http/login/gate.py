@@ -149,9 +149,7 @@ class Gate:
                 frame = LiveRequest.model_validate_json(message.get("text") or "{}")
                 await self._check(connection, {"session_id": ""} | ids | fields_in(frame))
         except HTTPException as refusal:
-            code, reason = sockets.POLICY_VIOLATION, sockets.fitted(refusal.detail)
-            await send({"type": "websocket.close", "code": code, "reason": reason})
-            return {"type": "websocket.disconnect", "code": code}
+            return await sockets.refuse_frame(send, sockets.POLICY_VIOLATION, refusal.detail)
         return message
 
     async def _check(self, connection: HTTPConnection, fields: dict[str, Any]) -> None:
