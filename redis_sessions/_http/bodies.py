@@ -1,7 +1,8 @@
 """Requests and replies as JSON: runs, their events, and pages with a link to the next."""
 
 import dataclasses
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -95,6 +96,12 @@ def public_event(event: Event, run_id: str | None) -> Event:
     if is_for_end_user():
         fields = error_text.left_out_of_events(fields, run_id)
     return Event.model_validate_json(as_json(fields))
+
+
+def until_next_message(events: Sequence[Event]) -> list[Event]:
+    """The first, which is a user's message, and all that follow it before another."""
+    replies = itertools.takewhile(lambda e: not (e.author == "user" and e.content), events[1:])
+    return [*events[:1], *replies]
 
 
 def _split_for_stream(event: Event) -> list[Event]:

@@ -8,7 +8,7 @@ from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.genai import types
 
 from .. import _adk
-from .rewinds import undone
+from .rewinds import in_effect
 
 OUTCOME_UNKNOWN = (
     "This call was {how} before its result was recorded, so its outcome is unknown: it may or may "
@@ -84,9 +84,7 @@ def find(
     Such a call waits only if its agent has gone on since, or its id is among the `returned`.
     """
     invocations = with_those_answered(invocations, events, since)
-    targets = [each.actions.rewind_before_invocation_id for each in events]
-    gone = undone([each.invocation_id for each in events], targets)
-    kept = {n: e for n, e in enumerate(events) if e.invocation_id in invocations and n not in gone}
+    kept = {n: e for n, e in in_effect(events).items() if e.invocation_id in invocations}
     latest = {(each.author, each.branch): n for n, each in kept.items()}
     unanswered = _unanswered(kept)
 

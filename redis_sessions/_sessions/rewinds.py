@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from google.adk.events import Event
+
 
 def undone(invocations: Sequence[str], targets: Sequence[str | None]) -> dict[int, int]:
     """The index of each undone event, with the index of the rewind that undid it.
@@ -19,3 +21,10 @@ def undone(invocations: Sequence[str], targets: Sequence[str | None]) -> dict[in
                 range(min(starts.get(target, index), index), index + 1), index
             )
     return undone_by
+
+
+def in_effect(events: Sequence[Event]) -> dict[int, Event]:
+    """By position, those that no rewind has undone."""
+    targets = [each.actions.rewind_before_invocation_id for each in events]
+    gone = undone([each.invocation_id for each in events], targets)
+    return {position: event for position, event in enumerate(events) if position not in gone}

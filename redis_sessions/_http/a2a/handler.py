@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 import copy
 import heapq
-import logging
 import uuid
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
@@ -28,7 +27,6 @@ from a2a.utils import errors
 from a2a.utils.constants import DEFAULT_LIST_TASKS_PAGE_SIZE
 from a2a.utils.task import apply_history_length, validate_history_length, validate_page_size
 from pydantic import TypeAdapter
-from starlette.exceptions import HTTPException
 
 from ... import _adk, _adk_server
 from ..._codec.cursors import from_cursor, to_cursor
@@ -50,19 +48,17 @@ from ..._runs.task_store import (
 from ..._sessions import open_calls
 from ..._store.keys import Owner
 from .. import bodies
-from ..errors import answer_to, bad_input, status_of, told
+from ..errors import bad_input
 from ..login.refusals import forbidden
 from ..replica import Replica
 from ..shutdown import ShuttingDownError
 from . import translation
 from .copies import Copies
+from .refusals import as_protocol_errors, refusal_by, why_ended
 from .tasks import UNDER_WAY, WAITING, Reading, Tasks, Update
 from .translation import ANONYMOUS
 
-logger = logging.getLogger("redis_sessions")
-
 _PLACE_IN_LIST: TypeAdapter[tuple[int, str]] = TypeAdapter(tuple[int, str])
-_STAY_HTTP = 403, 429, 503
 _CONTEXTS = uuid.UUID("0c6e1f5e-52b1-4a5c-9f0b-0d5a3a2a7c11")
 
 
@@ -84,7 +80,7 @@ class Handler(RequestHandler):
     @validate_request_params
     async def on_message_send(self, params: SendMessageRequest, context: ServerCallContext) -> Task:
         waits = not params.configuration.return_immediately
-        with _as_protocol_errors(), self._as_stream() if waits else contextlib.nullcontext():
+        with as_protocol_errors(), self._as_stream() if waits else contextlib.nullcontext():
             reading, run_id = await self._accept(params, context)
             if waits:
                 reading = await self._tasks.settled(reading)
@@ -97,7 +93,7 @@ class Handler(RequestHandler):
         self, params: SendMessageRequest, context: ServerCallContext
     ) -> AsyncGenerator[Update]:
         self._check_streaming()
-        with _as_protocol_errors(), self._as_stream():
+        with as_protocol_errors(), self._as_stream():
             reading, run_id = await self._accept(params, context)
             first = _as_accepted(reading, params) if run_id else reading.task
             yield apply_history_length(first, params.configuration)
@@ -112,10 +108,10 @@ class Handler(RequestHandler):
         self, params: SubscribeToTaskRequest, context: ServerCallContext
     ) -> AsyncGenerator[Update]:
         self._check_streaming()
-        with _as_protocol_errors(), self._as_stream():
+        with as_protocol_errors(), self._as_stream():
             reading = await self._find(params.id, context)
-            if reading.state not in (*UNDER_WAY, *WAITING):
-                raise errors.UnsupportedOperationError(_has_ended(reading))
+            if reading.has_ended:
+                raise errors.UnsupportedOperationError(why_ended(reading))
             yield reading.task
             known = reading.event_ids()
             if reading.state in WAITING:
@@ -127,24 +123,24 @@ class Handler(RequestHandler):
     @validate_request_params
     async def on_get_task(self, params: GetTaskRequest, context: ServerCallContext) -> Task:
         validate_history_length(params)
-        with _as_protocol_errors():
+        with as_protocol_errors():
             return apply_history_length((await self._find(params.id, context)).task, params)
 
     @validate_request_params
     async def on_cancel_task(self, params: CancelTaskRequest, context: ServerCallContext) -> Task:
         """It answers `CANCELED` only once the agent has stopped."""
         patience = self._replica.settings.lease + 2 * CANCEL_SECONDS  # for a takeover too
-        with _as_protocol_errors():
+        with as_protocol_errors():
             reading = await self._find(params.id, context)
-            if reading.state not in (*UNDER_WAY, *WAITING):
-                raise errors.TaskNotCancelableError(_has_ended(reading))
+            if reading.has_ended:
+                raise errors.TaskNotCancelableError(why_ended(reading))
             deadline = (loop := asyncio.get_running_loop()).time() + patience
-            while reading.state in (*UNDER_WAY, *WAITING) and loop.time() < deadline:
+            while not reading.has_ended and loop.time() < deadline:
                 await self._tasks.cancel(reading, wait=deadline - loop.time())
                 if reading.stored:
                     reading = await self._tasks.get(reading.session, params.id)
             if reading.state not in (*UNDER_WAY, TaskState.TASK_STATE_CANCELED):
-                raise errors.TaskNotCancelableError(_has_ended(reading))
+                raise errors.TaskNotCancelableError(why_ended(reading))
             return reading.task
 
     @validate_request_params
@@ -155,7 +151,7 @@ class Handler(RequestHandler):
         if params.HasField("page_size"):
             validate_page_size(params.page_size)
         size, subject = params.page_size or DEFAULT_LIST_TASKS_PAGE_SIZE, ("tasks", self._app)
-        with _as_protocol_errors():
+        with as_protocol_errors():
             with bad_input(400):
                 token = params.page_token
                 last = from_cursor(subject, token, _PLACE_IN_LIST) if token else None
@@ -216,7 +212,7 @@ class Handler(RequestHandler):
         except TaskRefusesError:
             reading = await self._tasks.get(session, task_id)
             if not (reading.stored and reading.stored.record.has_message(message_id)):
-                raise _refusal_by(reading) from None
+                raise refusal_by(reading) from None
             return reading, None
         try:
             reading = await self._tasks.get(session, task_id)
@@ -235,7 +231,7 @@ class Handler(RequestHandler):
             if message.context_id not in ("", reading.task.context_id):
                 raise errors.InvalidParamsError("This task is in another context")
             if not reading.stored and reading.state not in WAITING:
-                raise _refusal_by(reading)
+                raise refusal_by(reading)
             return reading.session, message.task_id
         user = _user_of(context)
         # A message that is sent again must find its context, even if it has not named one.
@@ -333,42 +329,3 @@ def _matches(task: StoredTask, wanted: ListTasksRequest) -> bool:
 
 def _place_of(task: StoredTask) -> tuple[int, str]:
     return task.record.time, task.id
-
-
-def _has_ended(reading: Reading) -> str:
-    return f"This task has ended, as {TaskState.Name(reading.state)}"
-
-
-def _refusal_by(reading: Reading) -> errors.A2AError:
-    if reading.state in WAITING:
-        return errors.InvalidParamsError("This task waits for no call with that id")
-    if reading.state in UNDER_WAY:
-        return errors.UnsupportedOperationError("This task is under way, and waits for no message")
-    return errors.UnsupportedOperationError(_has_ended(reading))
-
-
-@contextlib.contextmanager
-def _as_protocol_errors() -> Iterator[None]:
-    """The SDK would quote any other exception to the client."""
-    try:
-        yield
-    except errors.A2AError:
-        raise
-    except HTTPException as error:
-        if error.status_code in _STAY_HTTP:
-            raise
-        if error.status_code == 404 or error.status_code >= 500:  # the agent did not load
-            logger.error("An A2A request failed: %s", error.detail)
-            raise errors.InternalError(told(error, error.detail)) from error
-        raise errors.InvalidParamsError(error.detail) from error
-    except Exception as error:
-        status, text = status_of(error), told(error, str(error))
-        if status in _STAY_HTTP:
-            wait = answer_to(error).headers.get("Retry-After")
-            raise HTTPException(status, text, {"Retry-After": wait} if wait else None) from None
-        if status == 404:
-            raise errors.TaskNotFoundError from None
-        if status < 500:
-            raise errors.InvalidParamsError(text) from None
-        logger.exception("An A2A request failed.")
-        raise errors.InternalError(text) from None

@@ -40,6 +40,10 @@ class Reading(NamedTuple):
     def state(self) -> TaskState:
         return self.task.status.state
 
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in (*UNDER_WAY, *WAITING)
+
     def event_ids(self, without_run: str | None = None) -> set[str]:
         return {e.id for run, events in self.events.items() if run != without_run for e in events}
 

@@ -33,7 +33,7 @@ from ..._runs.request import RunRequest
 from ..._runs.task_store import WAITING, StoredTask, TaskTurn
 from ..._sessions import open_calls
 from .. import error_text
-from ..bodies import public_event
+from ..bodies import public_event, until_next_message
 
 ANONYMOUS = "A2A_USER_"
 """Without a login, ADK's user for a context is this and the context's id."""
@@ -68,9 +68,7 @@ def fingerprint_of(message: Message) -> str:
 def events_of(turn: TaskTurn, stretch: Sequence[Event]) -> list[Event]:
     """From its message on. Before that, a run may have closed an earlier run's calls."""
     own = [*itertools.dropwhile(lambda each: each.author != "user", stretch)]
-    if turn.events_after is None:
-        own[1:] = itertools.takewhile(lambda e: not (e.author == "user" and e.content), own[1:])
-    return own
+    return until_next_message(own) if turn.events_after is None else own
 
 
 def task_of(stored: StoredTask, events: Mapping[str, Sequence[Event]], run_error: str) -> Task:

@@ -17,7 +17,7 @@ from ..._runs.page import is_page_call, marked_ids
 from ..._runs.store import digest
 from ..._sessions import open_calls
 from ..._sessions.open_calls import Call
-from ..._sessions.rewinds import undone
+from ..._sessions.rewinds import in_effect
 
 
 class NewMessage(NamedTuple):
@@ -30,9 +30,7 @@ class NewMessage(NamedTuple):
 
 
 def active(events: Sequence[Event]) -> list[Event]:
-    targets = [each.actions.rewind_before_invocation_id for each in events]
-    gone = undone([each.invocation_id for each in events], targets)
-    return [event for position, event in enumerate(events) if position not in gone]
+    return [*in_effect(events).values()]
 
 
 def known_ids(events: Sequence[Event]) -> set[str]:

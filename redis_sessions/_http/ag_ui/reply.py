@@ -20,7 +20,7 @@ from ..._runs.worker import Started
 from ..._sessions import open_calls
 from ..._store.keys import Owner
 from .. import following
-from ..bodies import public_event, run_reply
+from ..bodies import public_event, run_reply, until_next_message
 from ..replica import Replica
 from . import news
 from .state import PageState
@@ -189,10 +189,7 @@ class Reply:
 def _events_of(run_id: str, events: Sequence[Event]) -> list[Event]:
     """Its message, and all until the next."""
     own = [*itertools.dropwhile(lambda e: not (m := Mark.on(e)) or m.run_id != run_id, events)]
-    own[1:] = itertools.takewhile(
-        lambda each: not (each.author == "user" and each.content), own[1:]
-    )
-    return own
+    return until_next_message(own)
 
 
 def _ids_in(request: RunAgentInput) -> set[str]:
