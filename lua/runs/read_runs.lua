@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- Reads one run by its id or its key, or a page of runs, newest first.
+-- Reads one run by its id or its key, or else the unfinished runs or a page of all, newest first.
 -- Owner:   a session
 -- Replies: {ok, runs, 1 if there is an orphan} | {missing} if there is no such session
 local ledger = require 'runs/lib/ledger'
@@ -14,6 +14,11 @@ if args.id then
   found[1] = ledger.reply_for(args.id)
 elseif args.key then
   add(ledger.find('key:' .. args.key))
+elseif args.only_unfinished then
+  local runs = ledger.unfinished()
+  for i = #runs, 1, -1 do
+    add(runs[i])
+  end
 elseif header then
   for number = math.min(header.count, (args.before or math.huge) - 1), header.oldest, -1 do
     if #found == args.limit then break end

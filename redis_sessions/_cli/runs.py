@@ -1,7 +1,6 @@
 """`runs`."""
 
 import contextlib
-from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any, get_args
 
@@ -136,10 +135,9 @@ async def _first(count: int, newest: AsyncIterator[Run]) -> list[Run]:
 
 async def _point_to_trouble(index: RunIndex, owner: Owner) -> None:
     wanted = RunFilter.checked("failed,interrupted", None, "1d")
-    if found := await _first(_MOST_COUNTED, index.newest(owner, wanted, _MOST_COUNTED)):
-        counts = Counter(run.status for run in found)
+    if counts := await index.count(owner, wanted, _MOST_COUNTED):
         warn(
-            f"In the last day{', at least' if len(found) == _MOST_COUNTED else ''} "
+            f"In the last day{', at least' if counts.total() == _MOST_COUNTED else ''} "
             f"{counts['failed']} failed and {counts['interrupted']} were interrupted. "
             "List them with --status failed,interrupted."
         )

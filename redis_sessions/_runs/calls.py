@@ -176,6 +176,7 @@ class ReadRuns(_RunsCall):
     id: str | None = None
     key: str | None = None
     """The digest of an idempotency key."""
+    only_unfinished: bool = False
     before: int | None = None
     limit: int = 1
 
@@ -189,6 +190,12 @@ class PageRunIndex(ScriptCall):
     LUA = "runs/page_run_index.lua"
     ranges: Sequence[IndexRange]
     limit: int
+
+
+class ScanUnlisted(ScriptCall):
+    LUA = "runs/scan_unlisted.lua"
+    schedule: Key
+    cursor: bytes
 
 
 class ListedRun(NamedTuple):

@@ -55,7 +55,7 @@ class RunClient:
         next_cursor = to_cursor(subject, found[limit - 1][0]) if len(found) > limit else None
         return Page([run for _, run in found[:limit]], next_cursor)
 
-    async def newest(self, owner: Owner, page_size: int = 50) -> AsyncGenerator[Run]:
+    async def newest(self, owner: Owner, page_size: int) -> AsyncGenerator[Run]:
         cursor = None
         while True:
             page = await self.page(owner, page_size, cursor)
@@ -66,12 +66,9 @@ class RunClient:
 
     async def unfinished(self, owner: Owner) -> list[Run]:
         """Newest first."""
-        found = []
-        async for run in self.newest(owner):
-            if run.ended_at is None:
-                found.append(run)
-            if run.started_at is not None:  # runs go in order, so all before it have ended
-                break
+        store = RunStore(self._backend, owner)
+        found = await store.unfinished()
+        await self._adopt_if_told(store)
         return found
 
     async def cancel(self, owner: Owner, run_id: str, wait: float = CANCEL_SECONDS) -> Run:

@@ -1,10 +1,13 @@
 """Lists runs across sessions, from the index that lua/runs/lib/index.lua keeps."""
 
+import contextlib
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import NamedTuple, get_args
 
+from google.adk.errors.session_not_found_error import SessionNotFoundError
 from pydantic import TypeAdapter
 
 from .._backend import Backend
@@ -87,7 +90,32 @@ class RunIndex:
         return Page(items, to_cursor(subject, below))
 
     async def newest(self, owner: Owner, wanted: RunFilter, size: int) -> AsyncIterator[Run]:
-        """Of an app, a user or a session, read `size` at a time."""
+        """Of an app, a user or a session, read `size` at a time.
+
+        Unlike `page`, it has the runs that format 1 left unfinished before a replica adopts them.
+        """
+        unlisted = sorted(await self._unlisted(owner, wanted), key=lambda run: run.created_at)
+        ids = {run.id for run in unlisted}  # a replica may adopt them meanwhile
+        async for run in self._indexed(owner, wanted, size):
+            while unlisted and unlisted[-1].created_at > run.created_at:
+                yield unlisted.pop()
+            if run.id not in ids:
+                yield run
+        for run in reversed(unlisted):
+            yield run
+
+    async def count(self, owner: Owner, wanted: RunFilter, most: int) -> Counter[str]:
+        """The newest `most` entries by status, whether or not their sessions are still there.
+
+        It reads no run, and so needs no encryption key.
+        """
+        if owner.user is None:
+            entries = await self._newest(owner, wanted, _ABOVE_ALL, most)
+        else:
+            entries = (await self._matching(owner, wanted))[:most]
+        return Counter(entry.group.removeprefix(b"+").decode() for entry in entries)
+
+    async def _indexed(self, owner: Owner, wanted: RunFilter, size: int) -> AsyncIterator[Run]:
         if owner.user is None:
             page = await self.page(owner, wanted, size, None)
             while True:
@@ -96,13 +124,37 @@ class RunIndex:
                 if page.next_cursor is None:
                     return
                 page = await self.page(owner, wanted, size, page.next_cursor)
-        groups, least = wanted.groups, wanted.least_place
-        entries = [e async for e in self._all_of(owner) if e.group in groups and e.place >= least]
-        entries.sort(reverse=True)
+        entries = await self._matching(owner, wanted)
         for start in range(0, len(entries), size):
             for run in await self._read(owner, entries[start : start + size]):
                 if wanted.admits(run):
                     yield run
+
+    async def _unlisted(self, owner: Owner, wanted: RunFilter) -> list[Run]:
+        if not {b"queued", b"running"}.intersection(wanted.groups):
+            return []
+        members, found = set[bytes](), list[Run]()
+        for number in self._keys.partitions if owner.user is None else [owner.partition]:
+            partition, cursor = self._keys.partition(owner.app, number), None
+            schedule = run_keys.schedule(partition)
+            while cursor != b"0":
+                call = calls.ScanUnlisted(schedule=schedule, cursor=cursor or b"0")
+                cursor, some = (await self._backend.executor.run(call, partition)).details
+                members.update(some)
+        for member in members:
+            if (member + b":").startswith(self._keys.member_prefix(owner).encode()):
+                store = RunStore(self._backend, self._keys.session_named(owner.app, member))
+                with contextlib.suppress(SessionNotFoundError):
+                    found += await store.unfinished()
+        return [
+            run for run in found if wanted.admits(run) and run.created_at >= (wanted.since or 0)
+        ]
+
+    async def _matching(self, owner: Owner, wanted: RunFilter) -> list[_Entry]:
+        """Of a user or a session, newest first."""
+        groups, least = wanted.groups, wanted.least_place
+        entries = [e async for e in self._all_of(owner) if e.group in groups and e.place >= least]
+        return sorted(entries, reverse=True)
 
     async def _newest(
         self, app: Owner, wanted: RunFilter, below: bytes, limit: int

@@ -124,6 +124,13 @@ class RunStore:
             for record, ending in self._records(outcome)
         ]
 
+    async def unfinished(self) -> list[Run]:
+        """Newest first. They have no ending, so reading them needs no encryption key."""
+        outcome = await self.send(calls.ReadRuns(run_keys=self.keys, only_unfinished=True))
+        if outcome.status == "missing":
+            raise not_found(self.owner.session)
+        return [self.run_from(*each) for each in self._records(outcome)]
+
     async def stopped_messages(self) -> dict[str, Run]:
         """By the digest of its id, each of a page's recent messages whose run was cancelled."""
         found = self._records(await self.send(calls.ReadRuns(run_keys=self.keys, limit=_RECENT)))

@@ -9,6 +9,7 @@ import pytest
 from google.adk.agents import BaseAgent
 from google.adk.events import Event, EventActions
 from google.genai import types
+from support import dumps
 from support.agents import BIN
 from support.cli import cli, cli_error, cli_json
 from support.helpers import SESSION
@@ -84,6 +85,44 @@ async def test_it_lists_failures_and_the_inbox_across_users(extremes, shop):
     assert "2 failed and 0 were interrupted" in (await cli(extremes, "runs", "cafe")).stderr
     assert "no time" in await cli_error(extremes, "runs", "cafe", "--since", "1", status=2)
     assert "must be one of" in await cli_error(extremes, "runs", "cafe", "--status", "x", status=2)
+
+
+async def test_it_counts_failures_without_the_encryption_key(extremes, shop):
+    service = extremes.service(encryption_keys=[dumps.KEY])
+    await service.create_session(**SESSION)
+    async with shop.replica(service) as runs:
+        await end_of(runs, await start(runs, "spill"))
+        shop.hold("refund")
+        running = await start(runs, "refund")
+        await shop.reaching("refund")
+        for owner in ["cafe"], ["cafe", "ada"]:
+            result = await cli(extremes, "runs", *owner)
+            assert running.id in result.stdout
+            assert "1 failed and 0 were interrupted" in result.stderr
+        assert "failed" not in (await cli(extremes, "runs", "cafe", "bob")).stderr
+
+
+@pytest.mark.parametrize("store", dumps.STORES)
+async def test_it_lists_the_unfinished_runs_of_format_1_before_any_is_adopted(server, store):
+    url, keys = dumps.load(server, "format1/store.jsonl", store)
+
+    async def listed(*words):
+        rows = await cli_json(url, "runs", "cafe", *words)
+        assert rows == sorted(rows, key=lambda row: row["created_at"], reverse=True)
+        return sorted((row["session_id"], row["status"]) for row in rows)
+
+    left = [("answer", "running"), ("tool", "queued"), ("tool", "running")]
+    assert await listed() == await listed("runner") == await listed("--since", "2020-01-01") == left
+    assert await listed("--status", "queued") == [("tool", "queued")]
+    assert await listed("runner", "tool", "--status", "running") == [("tool", "running")]
+    assert await listed("run") == await listed("--waiting") == await listed("--since", "0s") == []
+
+    # This gives one of the two sessions its entries in the index.
+    (queued,) = await cli_json(url, "runs", "cafe", "--status", "queued")
+    environment = {"REDIS_SESSIONS_ENCRYPTION_KEYS": ",".join(keys)}
+    await cli(url, "runs", "cafe", "runner", "tool", queued["id"], "--cancel", env=environment)
+    assert await listed() == [("answer", "running"), ("tool", "running")]
+    assert await listed("--since", "2020-01-01") == sorted([*await listed(), ("tool", "cancelled")])
 
 
 async def test_it_scans_no_keyspace_and_adopts_no_orphan(server, shop):

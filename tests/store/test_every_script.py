@@ -82,6 +82,7 @@ async def runs(store, wire):
         assert (await end_of(successor, run)).status == "succeeded"
         assert [each.id for each in (await successor.page(**IDS)).items] == [queued.id, run.id]
         assert (await successor.page_all()).items == (await successor.page(**IDS)).items
+    assert "No unfinished runs" in (await cli(store, "runs", "cafe")).stderr
 
 
 async def tasks(store, wire):

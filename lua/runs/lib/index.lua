@@ -100,11 +100,18 @@ function index.prune(entries)
   fit(1000)
 end
 
+local function first_under(prefix)
+  return redis.call('ZRANGE', keys.run_index, '[' .. prefix, '(' .. prefix .. '\127',
+    'BYLEX', 'LIMIT', 0, 1)[1]
+end
+
+function index.has_unfinished(member)
+  return first_under('@' .. member .. ':running:') or first_under('@' .. member .. ':queued:')
+end
+
 -- Of a user or a session, by what their members start with. Returns whether to call it again.
 function index.forget(member_prefix)
-  local prefix = '@' .. member_prefix
-  local first = redis.call('ZRANGE', keys.run_index, '[' .. prefix, '(' .. prefix .. '\127',
-    'BYLEX', 'LIMIT', 0, 1)[1]
+  local first = first_under('@' .. member_prefix)
   if not first then return false end
   local member = string.match(first, '^@([^:]*:[^:]*)')
   if remove_under('@' .. member .. ':') then return true end
