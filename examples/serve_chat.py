@@ -32,6 +32,7 @@ def main() -> None:
         service=service,
         auth=auth,
         client_state=["title"],
+        client_tools=["cancel_order"],
         use_local_storage=False,  # files that `adk web` left here are not this page's
         turn_lease=2,  # short, so that a takeover is soon seen
         allow_origins=options.allow_origins,

@@ -47,6 +47,22 @@ def add_to_order(item: str, tool_context: ToolContext) -> dict[str, object]:
     return {"order": state["current_order"]}
 
 
+def cancel_order(items: list[str], tool_context: ToolContext) -> dict[str, object]:
+    """Takes these items off the order. It asks the guest to confirm, so do not ask first."""
+    order = Counter(tool_context.state.get("current_order", []))
+    if not (cancelled := list((order & Counter(items)).elements())):
+        return {"refused": "order", "reason": "has no such item" if order else "is empty"}
+    if tool_context.tool_confirmation is None:
+        # The turn ends here. With the guest's answer, ADK calls this tool again.
+        tool_context.request_confirmation(hint=f"Cancel your {', '.join(cancelled)}?")
+        tool_context.actions.skip_summarization = True
+        return {"waiting_for": "the guest's confirmation"}
+    if not tool_context.tool_confirmation.confirmed:
+        return {"kept": cancelled}
+    tool_context.state["current_order"] = list((order - Counter(cancelled)).elements())
+    return {"cancelled": cancelled, "order": tool_context.state["current_order"]}
+
+
 async def save_receipt(tool_context: ToolContext) -> dict[str, object]:
     """Saves a receipt for the order so far, as a file that the guest can open."""
     if tool_context.get_invocation_context().artifact_service is None:
@@ -85,7 +101,7 @@ root_agent = LlmAgent(
         "The guest avoids: {user:dietary_preferences?}\n"
         "The order so far: {current_order?}\n"
     ),
-    tools=[note_dietary_preference, add_to_order, save_receipt, recall_visits],
+    tools=[note_dietary_preference, add_to_order, cancel_order, save_receipt, recall_visits],
     after_agent_callback=remember_visit,
     output_key="last_reply",
 )
