@@ -27,6 +27,7 @@ from ._registry import register
 from ._runs.model import Frame, Run
 from ._runs.runs import Runs
 from ._sessions.compacted.config import SkipCompacted
+from ._sessions.lookup import service_of
 from ._sessions.service import RedisSessionService
 
 __all__ = [
@@ -58,4 +59,5 @@ __all__ = [
     "TurnTimeoutError",
     "current_caller",
     "register",
+    "service_of",
 ]

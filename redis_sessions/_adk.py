@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from google.adk.agents import BaseAgent, LlmAgent, LoopAgent, ParallelAgent, SequentialAgent
+from google.adk.agents.context import Context
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.apps import ResumabilityConfig
@@ -117,6 +118,13 @@ def session_in_use() -> Session | None:
         if isinstance(value, InvocationContext | ReadonlyContext):
             return value.session
     return None
+
+
+def outermost_invocation(context: Context | InvocationContext) -> InvocationContext:
+    """An AgentTool runs its agent on services in memory. Only the artifacts' one leads back out."""
+    invocation = context.get_invocation_context() if isinstance(context, Context) else context
+    caller = getattr(invocation.artifact_service, "tool_context", None)
+    return outermost_invocation(caller) if isinstance(caller, Context) else invocation
 
 
 def state_in_use() -> State | None:
