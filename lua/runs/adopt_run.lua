@@ -42,7 +42,10 @@ for _, run in ipairs(ledger.unfinished()) do
   if not turn.is_live(run.ticket) and not is_own[run.ticket] then
     local new_id = rollback.unchecked_id(run)
     if is_given_time(run, new_id) then return { 'none' } end
-    local last_replica, was_handed_over = run.replica or '', run.ticket and 0 or 1
+    -- A hand-over takes the ticket away. In format 1 it emptied `keeper`.
+    local was_handed_over = (run.ticket or run.keeper or '') == '' and 1 or 0
+    local last_replica = run.replica or ''
+    run.keeper, run.kept_until = nil, nil
     run.may_be_rolled_back = run.may_be_rolled_back or new_id ~= nil
     if run.started or (run.can_start_elsewhere and not run.may_be_rolled_back) then
       if run.ticket and run.ticket ~= turn.holder() then turn.leave(run.ticket) end

@@ -3,11 +3,12 @@
 import pytest
 from google.adk.agents import LlmAgent
 from google.adk.errors import StaleSessionError
+from support import dumps
 from support.agents import Replies, call
 from support.helpers import SESSION, USER, event, eventually
 from support.shopkeeper import IDS, end_of, finish, start, stop_at
 
-from redis_sessions import SessionBusyError
+from redis_sessions import RedisSessionService, SessionBusyError
 from redis_sessions._common.log import replica_name
 from redis_sessions._runs.ticket import RunTicket
 
@@ -64,6 +65,14 @@ async def test_a_takeover_from_a_replica_that_could_not_hand_over(
         f"{about(run)} is left to its lease: Redis did not answer in time",
         f"{about(run)} is taken over: the lease of replica first ran out",
     ]
+
+
+async def test_a_takeover_from_a_killed_replica_of_format_1(server, shop, lines):
+    url, _ = dumps.load(server, "format1/store.jsonl", "plain")
+    async with RedisSessionService(url) as service, shop.replica(service):
+        await eventually(lambda: len([line for line in lines() if "taken over" in line]) == 3)
+    causes = {line.partition("is taken over: ")[2] for line in lines()} - {""}
+    assert causes == {"the lease of its last replica ran out"}
 
 
 async def test_a_failure_keeps_its_text_on_one_line(service, shop, lines):
