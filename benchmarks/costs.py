@@ -1,4 +1,4 @@
-"""What turns and calls cost the Redis server: the inputs of docs/sizing.md."""
+"""What turns and calls cost the Redis server: the inputs of the sizing in docs/performance.md."""
 
 import itertools
 from collections.abc import Awaitable, Callable, Iterable

@@ -41,7 +41,7 @@ _SECONDS: TypeAdapter[float] = TypeAdapter(Seconds)
 
 
 class Options(BaseModel):
-    """Every option, with its default and its bounds. docs/configuration.md explains them."""
+    """Every option, with its default and its bounds. docs/reference/options.md explains them."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", arbitrary_types_allowed=True, hide_input_in_errors=True

@@ -1,4 +1,4 @@
-"""The items of a user's memory log. docs/stored-format.md describes them."""
+"""The items of a user's memory log. docs/internals/stored-format.md describes them."""
 
 import hashlib
 from typing import NamedTuple

@@ -55,7 +55,7 @@ class RedisSessionService(BaseSessionService):
         uri: A Redis URL. Its query may carry options.
         client: In place of a URL, a client whose address and login to use. It is left open.
         agents_dir: Ignored; ADK's service registry passes it.
-        **options: See docs/configuration.md. They win over the URL's.
+        **options: See docs/reference/options.md. They win over the URL's.
     """
 
     def __init__(

@@ -1,6 +1,6 @@
 """Follows the reads and writes of one Session's state, to know what each write was based on.
 
-docs/architecture.md has the rules. The values themselves are in the TrackedState that calls it.
+docs/internals/architecture.md has the rules. The values are in the TrackedState that calls it.
 """
 
 import contextlib

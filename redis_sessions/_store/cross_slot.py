@@ -1,4 +1,4 @@
-"""Writes that span the app's slot and a partition's. docs/architecture.md has the protocol."""
+"""Writes that span the app's slot and a partition's. See docs/internals/architecture.md."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Reads the records of an export. docs/migration.md describes them."""
+"""Reads the records of an export. docs/internals/stored-format.md describes them."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Writes the records of an export. docs/migration.md describes them."""
+"""Writes the records of an export. docs/internals/stored-format.md describes them."""
 
 import json
 from typing import Any

@@ -51,7 +51,7 @@ async def test_the_table_in_the_manual_serves_a_user_who_does_not_own_it(
     simple, postgresql, caplog, has_index
 ):
     (script,) = re.findall(
-        r"```sql\n(.*?);\n```", (REPOSITORY / "docs/archive.md").read_text(), re.S
+        r"```sql\n(.*?);\n```", (REPOSITORY / "docs/long-sessions.md").read_text(), re.S
     )
     for statement in script.split(";"):
         await postgresql.execute(statement)

@@ -132,7 +132,7 @@ def test_serve_has_adks_flags_and_documents_its_own():
     theirs = {flag.name for flag in cli_api_server.params}
     for_development = {"reload", "reload_agents", "verbose"}
     assert theirs - ours <= for_development | {"session_service_uri", "with_ui"}
-    page = (REPOSITORY / "docs/server.md").read_text()
+    page = (REPOSITORY / "docs/reference/command-line.md").read_text()
     flags = [name for flag in serve.params for name in flag.opts if name.startswith("--")]
     assert [name for name in flags if f"`{name}" not in page] == []
 

@@ -3,7 +3,8 @@
 The Python blocks of one page run in order in one namespace, and may use top-level await. Their
 folder holds the cafe at ./cafe and ./agents/cafe, and DOCUMENTED_URL leads to an empty server.
 A block fenced ```python title="not run" is only compiled, and one with title="signature" is
-compared with the code. test_tutorial.py runs the tutorial.
+compared with the code. The quickstart, the backup drill and files with a title have tests of their
+own in this folder.
 """
 
 import ast
@@ -13,6 +14,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 import textwrap
 import tomllib
@@ -22,19 +24,22 @@ from typing import Literal
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from support.agents import http_server
+from support.agents import BIN, http_server
 from support.helpers import REPOSITORY, processes
 from support.servers import HOST
 
 import redis_sessions
 import redis_sessions.gcp
 import redis_sessions.server
+from redis_sessions._cli import main
 from redis_sessions._common.options import Options
+from redis_sessions._redis.acl import acl_rule
 from redis_sessions._redis.endpoint import SCHEMES
 
 DOCUMENTED_URL = "redis://127.0.0.1:6379"
-PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/**/*.md"))]
 FENCE = re.compile(r"^ *```(?P<info>[^\n]*)\n(?P<body>.*?)^ *```$", re.MULTILINE | re.DOTALL)
+RUN_AS_FILES = "README.md", "quickstart.md"
 ERRORS = [name for name in redis_sessions.__all__ if name.endswith("Error")]
 NO_SIGNATURE = [*ERRORS, "SkipCompacted"]  # that is a model, whose other fields are ADK's
 
@@ -72,7 +77,7 @@ def run_examples(page, url, folder):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if examples(page) and page.name != "tutorial.md"],
+    [page for page in PAGES if examples(page) and page.name not in RUN_AS_FILES],
     ids=lambda page: page.name,
 )
 def test_the_examples_run(page, tmp_path, server):
@@ -81,6 +86,33 @@ def test_the_examples_run(page, tmp_path, server):
     # In a process of its own: examples change ADK's registry, the environment and sys.path.
     with ProcessPoolExecutor(1, processes) as pool:
         pool.submit(run_examples, page, server.url.removesuffix("/0"), tmp_path).result(120)
+
+
+@pytest.mark.slow
+def test_the_readmes_example_prints_what_it_shows(tmp_path):
+    blocks = {each["info"]: each["body"] for each in FENCE.finditer(read(REPOSITORY / "README.md"))}
+    ran = subprocess.run(
+        [sys.executable, "-c", blocks["python"]], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert ran.stdout == blocks["text"], ran.stderr
+
+
+@pytest.mark.slow
+def test_the_testing_pages_tests_pass(tmp_path):
+    testing, quickstart = (
+        read(REPOSITORY / f"docs/{name}.md") for name in ("testing", "quickstart")
+    )
+    files = re.findall(r'```python title="(.*?)"\n(.*?)```', testing, re.DOTALL)
+    files += re.findall(r"```python\n# (agents/.*?)\n(.*?)```", quickstart, re.DOTALL)
+    for name, source in files:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(source)
+    ran = subprocess.run([BIN / "pytest"], cwd=tmp_path, capture_output=True, text=True)
+    assert " 2 passed" in ran.stdout and ran.returncode == 0, ran.stdout
+
+
+def test_the_acl_rule_is_the_one_that_we_test():
+    assert f">PASSWORD {acl_rule('rs')}\n" in read(REPOSITORY / "docs/production.md")
 
 
 def prose(page):
@@ -115,15 +147,15 @@ def test_the_links_resolve(page):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("configuration.md", list(Options.model_fields)),
-        ("configuration.md", [f"{scheme}://" for scheme in SCHEMES]),
-        ("api.md", ERRORS),
-        ("troubleshooting.md", ERRORS),
+        ("options.md", list(Options.model_fields)),
+        ("options.md", [f"{scheme}://" for scheme in SCHEMES]),
+        ("errors.md", ERRORS),
+        ("command-line.md", list(main.commands)),
     ],
-    ids=["options", "schemes", "errors", "remedies"],
+    ids=["options", "schemes", "errors", "commands"],
 )
 def test_the_page_is_complete(page, names):
-    text = prose(REPOSITORY / "docs" / page)
+    text = prose(REPOSITORY / "docs/reference" / page)
     assert [name for name in names if not re.search(rf"`{re.escape(name)}(?!_)", text)] == []
 
 
@@ -140,7 +172,7 @@ def shape(callable_):
 
 
 def test_the_api_page_gives_every_signature():
-    blocks = FENCE.finditer(read(REPOSITORY / "docs/api.md"))
+    blocks = FENCE.finditer(read(REPOSITORY / "docs/reference/api.md"))
     source = "".join(block["body"] for block in blocks if 'title="signature"' in block["info"])
     definitions = {node.name: ast.unparse(node) for node in ast.parse(source).body}
     public = public_callables()
@@ -169,7 +201,7 @@ def strings_in_the_source():
 
 
 def test_the_quoted_messages_are_in_the_source():
-    page = read(REPOSITORY / "docs/troubleshooting.md")
+    page = read(REPOSITORY / "docs/reference/errors.md")
     rows = "".join(re.findall(r"^\| Message .*\n.*\n((?:\|.*\n)+)", page, re.MULTILINE))
     quoted = [text for row in rows.splitlines() for text in row.split("|")[1].split("`")[1::2]]
     source = "\n".join(strings_in_the_source())

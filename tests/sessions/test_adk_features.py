@@ -1,4 +1,4 @@
-"""The rows of docs/adk-features.md that test_runner.py does not cover."""
+"""ADK's features across replicas, as far as test_runner.py does not cover them."""
 
 import contextlib
 

@@ -1,1 +1,1 @@
-"""A seeded search for faults. docs/simulation.md describes it."""
+"""A seeded search for faults. docs/internals/fault-searches.md describes it."""

@@ -1,4 +1,4 @@
--- The hash with the owner's artifacts. docs/stored-format.md lists its fields.
+-- The hash with the owner's artifacts. docs/internals/stored-format.md lists its fields.
 
 local files = { hash = keys.session_artifacts or keys.user_artifacts }
 

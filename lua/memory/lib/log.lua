@@ -1,5 +1,5 @@
 -- The hash with a user's memory: a log of numbered items, and for each memory id where it is.
--- docs/stored-format.md lists its fields.
+-- docs/internals/stored-format.md lists its fields.
 local stamps = require 'memory/lib/stamps'
 
 local log = {}

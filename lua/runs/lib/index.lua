@@ -1,4 +1,4 @@
--- A partition's runs across its sessions. docs/stored-format.md has the form of the entries.
+-- A partition's runs across its sessions. docs/internals/stored-format.md describes the entries.
 --
 -- All entries have the score 0, so they sort as text. A run has one under its group, which is its
 -- status with a '+' in front while it waits, and one under its session, by which a delete finds it.

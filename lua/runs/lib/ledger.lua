@@ -1,4 +1,4 @@
--- The hash that records a session's runs. docs/stored-format.md lists its fields.
+-- The hash that records a session's runs. docs/internals/stored-format.md lists its fields.
 --
 -- Runs are numbered in order of acceptance. An unfinished one has a place in the session's queue,
 -- and a ticket there while a replica answers for it. Without a live ticket it is an orphan.

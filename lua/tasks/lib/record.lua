@@ -1,4 +1,4 @@
--- The hash that records a session's A2A tasks. docs/stored-format.md lists its fields.
+-- The hash that records a session's A2A tasks. docs/internals/stored-format.md lists its fields.
 --
 -- A task is a list of turns, one for each of its runs. What was said is in the session's events.
 local head = require 'lib/head'

@@ -1,1 +1,1 @@
-"""How a run goes on after its replica has stopped. docs/architecture.md has the reasons."""
+"""How a run goes on after its replica stops. docs/internals/architecture.md has the reasons."""

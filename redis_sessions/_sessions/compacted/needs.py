@@ -1,4 +1,4 @@
-"""Decides which events ADK still needs. docs/long-sessions.md gives the rules and their reasons."""
+"""Decides which events ADK still needs. docs/internals/architecture.md has the reasons."""
 
 import bisect
 import itertools

@@ -1,9 +1,8 @@
-"""Follows docs/tutorial.md as a reader would, on free ports.
+"""Follows docs/quickstart.md as a reader would, on free ports.
 
-A Python block is saved under the name in its first line. A `sh` block is one command, and a server
-that it starts replaces the one on that port. A `console` block must print what it shows, and a
-`text` block must be in a replica's log. `redis-sessions` runs in a fork or a thread, to spare each
-command the import of ADK.
+A Python block is saved under the name in its first line. A `sh` block is one command, which may
+start a server. A `console` block must print what it shows, and a `text` block must be in a
+replica's log. `redis-sessions` runs in a fork or a thread, to spare each command the import of ADK.
 """
 
 import asyncio
@@ -30,13 +29,10 @@ pytestmark = pytest.mark.slow
 
 FENCE = re.compile(r"^```(?P<info>[^\n]*)\n(?P<body>.*?)^```$", re.MULTILINE | re.DOTALL)
 PORTS = re.compile(r"\b(6390|8001|8002)\b")
-RACING_ITEMS = ["eggs|tea", "salt|oil"]
 
 
 def whoever_wins(output):
-    for items in RACING_ITEMS:
-        output = re.sub(rf"\b({items})\b", items, output)
-    return output
+    return re.sub(r"\b(eggs|tea)\b", "eggs or tea", output)
 
 
 def run_server(words, folder):
@@ -75,9 +71,6 @@ class Reader:
         if program != "redis-sessions":
             program = need(shutil.which(program), f"no {program} is on PATH")
         port = int(arguments[arguments.index("--port") + 1])
-        if running := self.servers.get(port):
-            os.kill(running.pid, signal.SIGINT)
-            await eventually(lambda: not running.is_alive())
         server = processes.Process(target=run_server, args=([program, *arguments], self.folder))
         server.start()
         self.servers[port] = server
@@ -118,8 +111,8 @@ def reader(tmp_path):
         server.join()
 
 
-async def test_the_tutorial(reader):
-    page = (REPOSITORY / "docs/tutorial.md").read_text(encoding="utf-8")
+async def test_the_quickstart(reader):
+    page = (REPOSITORY / "docs/quickstart.md").read_text(encoding="utf-8")
     ports = {port: str(free_port()) for port in set(PORTS.findall(page))}
     for info, body in FENCE.findall(PORTS.sub(lambda port: ports[port[0]], page)):
         match info:
@@ -134,5 +127,5 @@ async def test_the_tutorial(reader):
                 assert body.strip() in reader.log()
             case _:
                 assert info == 'sh title="not run"'
-    assert len(reader.servers) == 3
+    assert [each.exitcode for each in reader.servers.values()] == [None, -signal.SIGKILL, None]
     assert "was overwritten" not in reader.log()
