@@ -5,10 +5,9 @@ import tempfile
 import pytest
 from a2a.types import CancelTaskRequest, ListTasksRequest
 from google.adk.sessions.base_session_service import GetSessionConfig
-from support import a2a_peer
+from support import a2a_peer, dumps
 from support.cli import cli
 from support.compacted import history
-from support.dumps import KEY
 from support.helpers import APP, REPOSITORY, SESSION, USER, event, eventually, take, texts, write
 from support.matrix import SINGLE_SERVERS
 from support.serving import served
@@ -20,6 +19,7 @@ from redis_sessions import (
     SkipCompacted,
     StoreUnavailableError,
 )
+from redis_sessions._redis.client import Client
 
 # The script in redis/ is the doctor's, whose tests run on every server.
 SCRIPTS = {
@@ -152,9 +152,11 @@ async def archive(store, wire):
 async def rekey(store, wire):
     plain = store.service(prefix="rekeyed")
     await plain.append_event(await plain.create_session(**SESSION, state={"k": 1}), event("hi"))
-    keys = {"REDIS_SESSIONS_ENCRYPTION_KEYS": KEY}
+    keys = {"REDIS_SESSIONS_ENCRYPTION_KEYS": dumps.KEY}
     await cli(f"{store.url}&prefix=rekeyed", "rekey", env=keys)
-    found = await store.service(prefix="rekeyed", encryption_keys=[KEY]).get_session(**SESSION)
+    found = await store.service(prefix="rekeyed", encryption_keys=[dumps.KEY]).get_session(
+        **SESSION
+    )
     assert (texts(found.events), found.state) == (["hi"], {"k": 1})
 
 
@@ -177,3 +179,18 @@ async def test_every_script_runs(open_backend, wire, name):
         for step in STEPS:
             await step(store, wire)
     assert SCRIPTS - set(wire.trips) == set(), "add a step that runs these"
+
+
+async def test_a_dump_holds_every_kind_of_key_that_a_script_declares(simple, wire, monkeypatch):
+    declared, run = set(), Client.run
+
+    def noting_keys(client, script, slot, keys, *args, **options):
+        declared.update(dumps.kind_of(key.decode()) for key in keys)
+        return run(client, script, slot, keys, *args, **options)
+
+    monkeypatch.setattr(Client, "run", noting_keys)
+    simple.url += "&partitions=2"
+    for step in STEPS:
+        await step(simple, wire)
+    assert {"session:MEMBER:head", "staging:ID:events"} <= declared
+    assert declared - dumps.kinds_held() == set(), "add a dump with these, and a test that opens it"
