@@ -16,6 +16,12 @@ service = redis_sessions.RedisSessionService("embedded://")
 session = asyncio.run(service.create_session(app_name="a", user_id="u", state={"k": "stored"}))
 print(session.state["k"], pathlib.Path(redis_sessions.__file__).parent)
 """
+# What only our extras bring. With None for a module, importing it fails.
+WITHOUT_EXTRAS = """
+import sys
+extras = "a2a ag_ui ag_ui_adk fakeredis greenlet jwt prometheus_client psycopg sqlalchemy"
+sys.modules.update(dict.fromkeys(extras.split()))
+"""
 
 
 def run(*command, **options):
@@ -47,34 +53,37 @@ def run_installed(target):
     return run(sys.executable, "-c", prelude + PROGRAM, cwd=target).split()
 
 
-async def serve_a_turn(target, folder):
-    """With the installed command, in a new interpreter."""
+async def serve_two_turns(target, folder, url):
+    """With the installed command, in a new interpreter that lacks the extras."""
+    (target / "sitecustomize.py").write_text(WITHOUT_EXTRAS)
     shutil.copytree(REPOSITORY / "examples/cafe", folder / "agents/cafe")
     port = free_port()
-    command = [target / "bin/redis-sessions", "serve", "agents", "--url", "embedded://"]
+    command = [target / "bin/redis-sessions", "serve", "agents", "--url", url]
     environment = {"PYTHONPATH": str(target), "PORT": str(port)}
-    with subprocess.Popen(command, cwd=folder, env=environment) as server:
+    with subprocess.Popen(command, cwd=folder, env=environment) as process:
         try:
             async with httpx.AsyncClient(
                 base_url=f"http://{HOST}:{port}", timeout=60, trust_env=False
             ) as http:
 
                 async def is_ready():
-                    assert server.poll() is None
+                    assert process.poll() is None
                     with contextlib.suppress(httpx.TransportError):
                         return (await http.get("/ready")).is_success
 
                 await eventually(is_ready, 90)
                 await http.post("/apps/cafe/users/ada/sessions", json={"sessionId": "s1"})
                 await http.post("/run", json=run_request("An espresso, please"))
+                streamed = run_request("An espresso, please", streaming=True)
+                assert '"partial":true' in (await http.post("/run_sse", json=streamed)).text
                 return (await http.get("/apps/cafe/users/ada/sessions/s1")).json()["state"]
         finally:
-            server.kill()
+            process.kill()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-async def test_an_installed_package_runs_outside_the_checkout(checkout, tmp_path, kind):
+async def test_an_installed_package_runs_outside_the_checkout(server, checkout, tmp_path, kind):
     if kind == "git":
         identity = {
             f"GIT_{who}_{what}": "test"
@@ -93,7 +102,8 @@ async def test_an_installed_package_runs_outside_the_checkout(checkout, tmp_path
 
     assert run_installed(package.parent) == ["stored", str(package)]
     if kind != "sdist":  # which pip makes into the same wheel
-        assert (await serve_a_turn(package.parent, tmp_path))["current_order"] == ["espresso"]
+        state = await serve_two_turns(package.parent, tmp_path, server.url)
+        assert state["current_order"] == ["espresso", "espresso"]
     assert (package / "py.typed").exists()
     scripts = {path.relative_to(REPOSITORY) for path in REPOSITORY.glob("lua/**/*.lua")}
     assert {path.relative_to(package) for path in package.glob("lua/**/*.lua")} == scripts
