@@ -40,6 +40,8 @@ class Claim(NamedTuple):
     run: Run
     sealed_request: bytes
     sealed_checkpoint: bytes
+    keeps_checkpoints: bool
+    """False for a run of format 1, where the lack of one says nothing."""
     seconds_running: float
     number: int
     """Among the run's claims, from 1."""
@@ -196,6 +198,7 @@ class RunTicket(Ticket):
             run=self.store.run_from(text, ending),
             sealed_request=request,
             sealed_checkpoint=checkpoint,
+            keeps_checkpoints="is_answer" in record,  # which every record of format 2 has
             seconds_running=(now - record["started"]) / 1000,
             number=int(record.get("claims", 1)),
             can_move=record["can_move"],

@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 import pytest
+from google.adk.agents import BaseAgent, SequentialAgent
 from support import belongings, dumps
 from support.helpers import texts, write
 from support.shopkeeper import Shop, story
@@ -41,6 +42,34 @@ async def test_its_unfinished_runs_go_on(opened):
         (waiting,) = await stories(runs, "waiting")
         assert "call adk_request_confirmation" in waiting
     assert shop.calls() == ["search"]
+
+
+class Custom(BaseAgent):
+    async def _run_async_impl(self, ctx):
+        for agent in self.sub_agents:
+            async for event in agent.run_async(ctx):
+                yield event
+
+
+@pytest.mark.parametrize(
+    ("kind", "before_any_event"), [(SequentialAgent, "succeeded"), (Custom, "interrupted")]
+)
+async def test_a_run_in_the_first_of_two_steps_does_not_succeed_without_the_second(
+    opened, kind, before_any_event
+):
+    """Format 1 has no checkpoints, and its events do not show which agents were under way."""
+    shop = Shop()
+    root = kind(name="steps", sub_agents=[shop.agent(), shop.agent("second")])
+
+    async def end_of(runs, session_id, number):
+        ids = {"user_id": "runner", "session_id": session_id}
+        run = (await runs.page(**ids)).items[-number]
+        return [frame async for frame in runs.follow(**ids, run_id=run.id)][-1].run
+
+    async with shop.replica(opened, root, run_timeout=CENTURY) as runs:
+        in_a_tool = await end_of(runs, "tool", 2)
+        assert in_a_tool.status == "interrupted" and "no record of how far" in in_a_tool.error
+        assert (await end_of(runs, "answer", 1)).status == before_any_event
 
 
 async def test_its_archived_sessions_files_and_memory_are_whole(opened):

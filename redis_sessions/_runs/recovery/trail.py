@@ -35,6 +35,7 @@ class Trail:
         self.own = list(self._own.values())
         # A request that only resumes an invocation stores nothing before it runs a tool.
         self.has_begun = bool(new) or request.new_message is None
+        self.keeps_checkpoints = claim.keeps_checkpoints
         config = request.run_config
         self.is_streamed = bool(config and config.streaming_mode.name == "SSE")
         self.is_stopped = any(

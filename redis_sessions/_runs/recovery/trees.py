@@ -27,6 +27,8 @@ def plan_tree(plan: Plan, root: BaseAgent) -> None:
         root = root.clone({"mode": root.mode or "chat"})
         for caller in filter(_task_names, _agents(root)):
             caller.rerun_on_resume = True
+    if not (plan.checkpoint.top or plan.trail.keeps_checkpoints):
+        _check_it_needed_no_checkpoint(plan, root)
     if top := plan.checkpoint.top or _only_agent(plan, root):
         plan.checkpoint.top = top
         for name in (each.name for each in top.walk() if names[each.name] != 1):
@@ -39,6 +41,19 @@ def plan_tree(plan: Plan, root: BaseAgent) -> None:
             plan.check(event)
     else:
         _plan_tasks(plan, root, plan.unanswered.open, plan.unanswered.waiting)
+
+
+def _check_it_needed_no_checkpoint(plan: Plan, root: BaseAgent) -> None:
+    """A run of format 1 may be inside agents that have stored no event of their own."""
+    authors = [each.author for each in plan.trail.own if each.author != "user"]
+    if authors:
+        around = _with_those_above(root.find_agent(authors[0]))
+        unknown = [each for each in around if _adk.stock_class_of(each) is not LlmAgent]
+    else:  # it starts again, which only a custom agent would notice
+        inside = [] if _adk.stock_class_of(root) is LlmAgent else _agents(root)
+        unknown = [e for e in inside if not (_adk.stock_class_of(e) or plan.may_repeat(e.name))]
+    if unknown:
+        raise CannotGoOnError(f"it has no record of how far {unknown[0].name} had got")
 
 
 def _only_agent(plan: Plan, root: BaseAgent) -> Activation | None:
@@ -261,6 +276,10 @@ def _task_names(agent: BaseAgent) -> set[str | None]:
 
 def _agents(root: BaseAgent) -> list[BaseAgent]:
     return [root, *(agent for each in root.sub_agents for agent in _agents(each))]
+
+
+def _with_those_above(agent: BaseAgent | None) -> list[BaseAgent]:
+    return [agent, *_with_those_above(agent.parent_agent)] if agent else []
 
 
 def is_under(event: Event, branch: str | None) -> bool:
