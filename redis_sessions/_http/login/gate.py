@@ -30,6 +30,8 @@ _OWNERS = Access.OWNER, Access.OWNER_STREAM
 _MAX_REQUESTS = 100
 """Of one end user at once, besides streams. A browser sends no more on one connection."""
 
+_ANYONE = Caller("anyone")
+
 
 class Gate:
     """It wraps each route itself, so the route that it judges is the one that would run."""
@@ -56,7 +58,9 @@ class Gate:
 
     def guard(self, app: FastAPI) -> None:
         for route in app.routes:
-            if (access := access_to(route)) is not Access.OPEN:
+            if (access := access_to(route)) is Access.OPEN:
+                _adk_server.wrap_requests(route, _serve_anyone)
+            else:
                 _adk_server.wrap_requests(route, functools.partial(self._serve, access))
 
     async def caller_of(self, connection: HTTPConnection) -> Caller:
@@ -157,6 +161,15 @@ class Gate:
         has_key = connection.scope["type"] == "http" and "idempotency-key" in connection.headers
         caller = connection.scope[CALLER]
         await self._replica.rights.check(caller, default | fields, may_be_retry=has_key)
+
+
+async def _serve_anyone(route: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """An error is worded as for an end user, since its text may have Redis's address."""
+    try:
+        await route(scope, receive, send)
+    except Exception:
+        act_for(_ANYONE)
+        raise
 
 
 def _check_address(access: Access, connection: HTTPConnection, caller: Caller) -> None:
