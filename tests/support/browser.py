@@ -21,11 +21,17 @@ FLAGS = [
 
 
 @contextlib.asynccontextmanager
-async def browser_page(width, height):
-    chromium = need(shutil.which("chromium"), "no chromium is on PATH")
+async def chromium():
+    path = need(shutil.which("chromium"), "no chromium is on PATH")
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+        browser = await playwright.chromium.launch(executable_path=path, args=FLAGS)
         expect.set_options(timeout=30_000)
+        yield browser
+        await browser.close()
+
+
+@contextlib.asynccontextmanager
+async def browser_page(width, height):
+    async with chromium() as browser:
         context = await browser.new_context(viewport={"width": width, "height": height})
         yield await context.new_page()
-        await browser.close()
