@@ -108,7 +108,15 @@ async def until_taken_over(page, stream_url):
     await until_writing(page, "Coming")
 
 
+NOTE_PROBLEMS = """
+window.problems = new Set();
+new MutationObserver(() => problems.add(document.getElementById("problem")?.textContent ?? ""))
+    .observe(document, { childList: true, subtree: true });
+"""
+
+
 async def test_ten_tabs_each_follow_a_reply(page, guest, hold):
+    await page.context.add_init_script(NOTE_PROBLEMS)
     sessions = [await guest.visit(f"Visit {number}") for number in range(10)]
     hold.touch()
     for session in sessions:
@@ -124,7 +132,8 @@ async def test_ten_tabs_each_follow_a_reply(page, guest, hold):
     await until_idle(tabs[-1], "Coming up. Your order: oat latte.")
     for tab in tabs[:-1]:
         await until_idle(tab, "What is on the menu?", MENU)
-        await expect(tab.locator("#problem")).to_be_empty()
+    for tab in tabs:
+        assert await tab.evaluate("[...problems]") == [""]
 
 
 async def test_a_guest_with_a_token_orders_and_confirms(cafe, redis, page, service):

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import time
 
 from playwright.async_api import expect
 
@@ -140,11 +141,19 @@ async def double_click(page, target, gap):
 
 
 async def until_idle(page, *last_rows):
-    await expect(rows(page).last).to_have_text(last_rows[-1])
+    await _until_ends_with(rows(page, ":not([aria-busy])"), last_rows)
     await expect(button(page, "Stop")).to_be_hidden()
     await expect(rows(page, ".pending")).to_have_count(0)
     assert (await rows(page).all_text_contents())[-len(last_rows) :] == list(last_rows)
 
 
-async def until_writing(page, text):
-    await expect(rows(page, "[aria-busy]")).to_have_text(text)
+async def until_writing(page, word):
+    await _until_ends_with(rows(page, "[aria-busy]"), [f"{word} "])
+
+
+async def _until_ends_with(locator, wanted):
+    """Playwright's own `expect` soon looks only once a second, which doubles these tests' time."""
+    deadline = time.monotonic() + 30
+    while (shown := await locator.all_text_contents())[-len(wanted) :] != list(wanted):
+        assert time.monotonic() < deadline, f"{shown} does not end with {wanted}"
+        await asyncio.sleep(0.05)
