@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from fastapi import FastAPI, HTTPException, Query, Request, Response
 from google.adk.events import Event
 from google.adk.sessions import Session
+from google.adk.sessions.base_session_service import GetSessionConfig
 from starlette.requests import HTTPConnection
 
 from .. import _adk_server
@@ -114,6 +115,11 @@ class AppendingRoutes:
         if req is None or req.session_id is None:
             return await serve()
         owner = self._replica.backend.session(**ids, session_id=req.session_id)
+        # Clients create a session before each message, and that must not wait for its reply.
+        if await self._replica.service.get_session(
+            **ids, session_id=req.session_id, config=GetSessionConfig(num_recent_events=0)
+        ):
+            raise HTTPException(409, f"Session already exists: {req.session_id}")
         return await self._in_turn(serve, connection, owner, self._replica.turn_wait)
 
     async def _rewind(self, serve: Serve, connection: HTTPConnection, req: Any, **ids: str) -> Any:

@@ -126,3 +126,9 @@ async def test_a_blocked_event_loop_loses_no_routes_turn(server, service, talk):
         talking = asyncio.create_task(talk(client))
         assert await eventually(lambda: blocking.rivals_waited) == ["in vain"]
         talking.cancel()
+
+
+async def test_creating_a_session_that_exists_does_not_wait_for_its_turn(service):
+    async with served(service, turn_wait=600) as client, service.turn(**GATED):
+        reply = await client.post(SESSIONS, json={"sessionId": "s1"}, timeout=10)
+    assert (reply.status_code, reply.json()) == (409, {"detail": "Session already exists: s1"})

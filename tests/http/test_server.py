@@ -34,7 +34,7 @@ APPENDING_REQUESTS = [
     ("POST", "/run_sse", gated_request()),
     ("POST", "/run", GATED | {"new_message": {"parts": [{"text": OPEN_GATE}]}}),
     ("POST", "/run", gated_request(sessionId=" s1 ")),
-    ("POST", SESSIONS, {"sessionId": "s1", "events": [{"author": "user"}]}),
+    ("POST", SESSIONS, {"sessionId": "new", "events": [{"author": "user"}]}),
     ("PATCH", f"{SESSIONS}/s1", {"stateDelta": {"k": 1}}),
     ("POST", f"{SESSIONS}/s1/rewind", {"rewindBeforeInvocationId": "i"}),
 ]
@@ -56,7 +56,12 @@ async def is_free(service):
 
 
 async def test_a_wait_that_times_out_is_409_on_each_route_that_appends(service):
-    async with served(service, turn_wait=0.05) as client, service.turn(**GATED):
+    new = GATED | {"session_id": "new"}
+    async with (
+        served(service, turn_wait=0.05) as client,
+        service.turn(**GATED),
+        service.turn(**new),
+    ):
         for method, path, body in APPENDING_REQUESTS:
             response = await client.request(method, path, json=body)
             assert (response.status_code, response.headers["retry-after"]) == (409, "1"), path
@@ -64,6 +69,7 @@ async def test_a_wait_that_times_out_is_409_on_each_route_that_appends(service):
             with pytest.raises(ConnectionClosed, match="1013"):
                 await socket.recv()
         assert (await client.get(f"{SESSIONS}/s1")).json()["events"] == []
+        assert await service.get_session(**new) is None
         assert (await client.post(SESSIONS, json={"sessionId": "s2"})).status_code == 200
 
 
