@@ -51,6 +51,7 @@ crashes: .venv/.installed
 	@touch $@
 
 .venv/.installed: pyproject.toml
+	@echo 'Setting up .venv. This takes a few minutes, once.'
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable '.[dev]'
 	@touch $@

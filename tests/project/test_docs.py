@@ -102,13 +102,13 @@ def test_the_testing_pages_tests_pass(tmp_path):
     testing, quickstart = (
         read(REPOSITORY / f"docs/{name}.md") for name in ("testing", "quickstart")
     )
-    files = re.findall(r'```python title="(.*?)"\n(.*?)```', testing, re.DOTALL)
+    files = re.findall(r'```\w+ title="(.*?)"\n(.*?)```', testing, re.DOTALL)
     files += re.findall(r"```python\n# (agents/.*?)\n(.*?)```", quickstart, re.DOTALL)
     for name, source in files:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(source)
     ran = subprocess.run([BIN / "pytest"], cwd=tmp_path, capture_output=True, text=True)
-    assert " 2 passed" in ran.stdout and ran.returncode == 0, ran.stdout
+    assert " 3 passed" in ran.stdout and ran.returncode == 0, ran.stdout
 
 
 def test_the_acl_rule_is_the_one_that_we_test():
