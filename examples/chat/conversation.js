@@ -42,8 +42,9 @@ export class Conversation {
     return open.find((run) => run.status === "running") ?? open[0];
   }
 
+  /** Its stream may show that it has left the queue before its record is read again. */
   get running() {
-    return this.current?.status === "running" ? this.current : undefined;
+    return this.current?.status === "running" || this.#reply?.hasBegun ? this.current : undefined;
   }
 
   /** The reply's whole events that `stored` does not have yet. */

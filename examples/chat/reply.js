@@ -26,6 +26,10 @@ export class Reply {
     this.#follow(`${runPath(sessionId, runId)}/events`);
   }
 
+  get hasBegun() {
+    return this.events.length > 0 || this.unfinished !== null;
+  }
+
   close() {
     this.#closing.abort();
   }

@@ -3,13 +3,14 @@
 import { request } from "./connection.js";
 
 // Over HTTP/1.1, all tabs together get six connections to a host. Half stay free for requests.
-const SLOTS = ["stream 1", "stream 2", "stream 3"];
+const SLOTS = ["stream 1", "stream 2"];
+const SHARED_SLOT = "stream 3";
 const GLANCE_MS = 200;
 const SILENCE_MS = 20_000; // the server sends a comment every 15 s
 
 /**
  * Calls `take` with each frame after the cursor, until the connection ends.
- * A tab that finds no slot free takes what has come so far, and hangs up.
+ * A tab that finds no slot free queues for the shared one, takes what has come, and hangs up.
  */
 export async function follow(path, cursor, signal, take) {
   const read = async (limitMs) => {
@@ -17,10 +18,11 @@ export async function follow(path, cursor, signal, take) {
     return true;
   };
   // A page that is neither on HTTPS nor on this machine has no locks.
-  for (const slot of navigator.locks ? SLOTS : []) {
+  if (!navigator.locks) return read(GLANCE_MS);
+  for (const slot of SLOTS) {
     if (await navigator.locks.request(slot, { ifAvailable: true }, (held) => held && read())) return;
   }
-  await read(GLANCE_MS);
+  await navigator.locks.request(SHARED_SLOT, { signal }, () => read(GLANCE_MS));
 }
 
 /** EventSource cannot send a token, or take its cursor to another replica. */

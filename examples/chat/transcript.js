@@ -21,7 +21,7 @@ export function* rowsOf(conversation, messages) {
   const newest = runs.at(-1);
   if (newest?.error && !newest.invocationId) yield rowOfEnding(newest.id, newest, []);
 
-  const nextInQueue = runs.find((run) => run.status === "queued");
+  const nextInQueue = runs.find((run) => run.status === "queued" && run !== running);
   const isBeingAnswered = (message) => running && message.runId === running.id;
   for (const { key, text } of messages.filter(isBeingAnswered)) {
     yield { id: key, kind: "pending", text };

@@ -96,7 +96,7 @@ async def test_a_failed_message_stays_in_sight_and_waits_for_the_user(page, gues
     await links(page).click()
     await expect(reasons(page)).to_have_text(["Not sent."])
     await send(page, "Hello")
-    await expect(rows(page, ".agent")).to_contain_text("Welcome!")
+    await expect(rows(page, ".agent").first).to_contain_text("Welcome!")
     assert await guest.said() == ["Hello"]
     await button(page, "Try again").click()
     await until_idle(page, ORDERED)
@@ -177,7 +177,7 @@ async def test_a_failed_reply_shows_the_kind_of_error_and_not_its_text(page, gue
 async def test_an_outage_soon_shows(page, guest, redis, http, fault):
     await page.goto(guest.url)
     await send(page, "Hello")
-    await expect(rows(page, ".agent")).to_contain_text("Welcome!")
+    await expect(rows(page, ".agent").first).to_contain_text("Welcome!")
     await guest.until_statuses("succeeded")
     with killed(redis) if "Redis" in fault else frozen(http.process):
         await send(page, LATTE)

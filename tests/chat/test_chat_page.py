@@ -108,15 +108,23 @@ async def until_taken_over(page, stream_url):
     await until_writing(page, "Coming")
 
 
-NOTE_PROBLEMS = """
-window.problems = new Set();
-new MutationObserver(() => problems.add(document.getElementById("problem")?.textContent ?? ""))
-    .observe(document, { childList: true, subtree: true });
-"""
+def count_streams(context):
+    """Gives a list that gets the number of open streams each time that one opens."""
+    streams, counts = set(), []
+
+    def note(request):
+        if request.url.endswith(("/events", "/live")):
+            streams.add(request)
+            counts.append(len(streams))
+
+    context.on("request", note)
+    for ending in "requestfinished", "requestfailed":
+        context.on(ending, lambda request: streams.discard(request))
+    return counts
 
 
 async def test_ten_tabs_each_follow_a_reply(page, guest, hold):
-    await page.context.add_init_script(NOTE_PROBLEMS)
+    open_streams = count_streams(page.context)
     sessions = [await guest.visit(f"Visit {number}") for number in range(10)]
     hold.touch()
     for session in sessions:
@@ -132,8 +140,8 @@ async def test_ten_tabs_each_follow_a_reply(page, guest, hold):
     await until_idle(tabs[-1], "Coming up. Your order: oat latte.")
     for tab in tabs[:-1]:
         await until_idle(tab, "What is on the menu?", MENU)
-    for tab in tabs:
-        assert await tab.evaluate("[...problems]") == [""]
+        await expect(tab.locator("#problem")).to_be_empty()
+    assert max(open_streams) < 6, "a browser has no more connections to a host"
 
 
 async def test_a_guest_with_a_token_orders_and_confirms(cafe, redis, page, service):

@@ -141,10 +141,8 @@ async def double_click(page, target, gap):
 
 
 async def until_idle(page, *last_rows):
-    await _until_ends_with(rows(page, ":not([aria-busy])"), last_rows)
-    await expect(button(page, "Stop")).to_be_hidden()
-    await expect(rows(page, ".pending")).to_have_count(0)
-    assert (await rows(page).all_text_contents())[-len(last_rows) :] == list(last_rows)
+    is_idle = "main:has(#stop[hidden]):not(:has(.pending, [aria-busy]))"
+    await _until_ends_with(page.locator(f"{is_idle} #messages li p"), last_rows)
 
 
 async def until_writing(page, word):
@@ -152,8 +150,8 @@ async def until_writing(page, word):
 
 
 async def _until_ends_with(locator, wanted):
-    """Playwright's own `expect` soon looks only once a second, which doubles these tests' time."""
+    """Playwright's own `expect` soon looks only once a second."""
     deadline = time.monotonic() + 30
-    while (shown := await locator.all_text_contents())[-len(wanted) :] != list(wanted):
-        assert time.monotonic() < deadline, f"{shown} does not end with {wanted}"
+    while (await locator.all_text_contents())[-len(wanted) :] != list(wanted):
+        assert time.monotonic() < deadline, (wanted, await rows(locator.page).all_text_contents())
         await asyncio.sleep(0.05)
