@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import sys
 import time
@@ -115,6 +116,10 @@ async def main(url: str) -> None:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", r"\[EXPERIMENTAL\]")
+    # Step 5 tells of these itself, and their log lines would land in the middle of its reply.
+    logging.getLogger("redis_sessions").addFilter(
+        lambda record: getattr(record, "incident", None) not in ("handover", "takeover")
+    )
     os.environ.setdefault("CAFE_THINK_SECONDS", "0.2")
     os.environ.setdefault("CAFE_WORD_SECONDS", "0.15")
     try:
