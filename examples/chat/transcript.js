@@ -28,8 +28,11 @@ export function* rowsOf(conversation, messages) {
   }
   for (const event of streamed) yield* rowsOfEvent(event, answered);
   if (running) yield { kind: "agent", text: conversation.unfinishedText, isBusy: true };
+  // Only the oldest can be tried again, or an order could overtake the allergy before it.
+  const oldestFailed = messages.find((each) => each.state === "failed");
   for (const message of messages.filter((each) => !isBeingAnswered(each))) {
-    yield rowOfMessage(message, message.runId === nextInQueue?.id ? running?.id : undefined);
+    const runAhead = message.runId === nextInQueue?.id ? running?.id : undefined;
+    yield rowOfMessage(message, runAhead, message === oldestFailed);
   }
 }
 
@@ -77,9 +80,10 @@ function rowOfEnding(id, { status, error }, calls) {
   return { id, kind: isStop ? "note" : "note failed", text: ending + warning, isEnding: true };
 }
 
-function rowOfMessage({ key: id, text, state, reason, runStatus }, runAhead) {
+function rowOfMessage({ key: id, text, state, reason, runStatus }, runAhead, canRetry) {
   if (state === "failed") {
-    return { id, kind: "unsent", text, status: reason, actions: ["retry", "discard"] };
+    const actions = canRetry ? ["retry", "discard"] : ["discard"];
+    return { id, kind: "unsent", text, status: reason, actions };
   }
   if (runStatus !== "queued") return { id, kind: "pending", text, status: "Sending…" };
   const actions = runAhead ? ["correct", "withdraw"] : ["withdraw"];

@@ -139,6 +139,13 @@ async def test_an_order_does_not_overtake_a_failed_allergy(page, guest):
     )
     assert await guest.statuses() == []
 
+    await page.unroute("**/runs")
+    for left in 1, 0:
+        await button(page, "Try again").last.press("Enter")
+        await expect(rows(page, ".unsent")).to_have_count(left)
+    await guest.until_statuses("succeeded", "succeeded")
+    assert await guest.said() == ["I am allergic to nuts", "An almond croissant, please"]
+
 
 async def test_a_message_that_is_dropped_from_the_queue_says_so(page, guest, service):
     session = await guest.visit("Monday")
