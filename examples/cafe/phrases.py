@@ -20,6 +20,7 @@ def plain(message: str) -> str:
 
 
 def avoided(message: str) -> list[str]:
+    message = re.sub(r"\b(?:tree nut|peanut|almond)(s?)\b", r"nut\1", message)
     listed = r"(?<!not )(?:allergic to|(?:can't|cannot) (?:have|eat)) (\w+)"
     further = r"((?:(?:,|,? and|,? or) (?:nuts|dairy|milk|gluten|wheat|sesame)\b(?! bagel))*)"
     found = re.findall(r"\ban? (\w+) allergy", message)

@@ -5,7 +5,7 @@ import { connection, replicas } from "./connection.js";
 import { ConversationList } from "./conversation-list.js";
 import { Conversation } from "./conversation.js";
 import { byId, element, setShown, setText } from "./dom.js";
-import { DOUBLE_CLICK_MS, ignoreSecondClicks } from "./double-click.js";
+import { DOUBLE_CLICK_MS, ignoreSecondClicks, ignoreSecondEnters } from "./double-click.js";
 import { app, logIn, user } from "./identity.js";
 import { drawConversations } from "./list-view.js";
 import { MessagesView } from "./messages-view.js";
@@ -111,6 +111,7 @@ byId("more").onclick = () => list.showMore();
 byId("earlier").onclick = () => conversation.readEarlier();
 window.onhashchange = showLocation;
 ignoreSecondClicks();
+ignoreSecondEnters(byId("text"));
 
 document.title = byId("title").textContent = `${app} · ${user}`;
 showLocation();

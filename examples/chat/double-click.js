@@ -22,3 +22,19 @@ export function ignoreSecondClicks() {
   };
   document.addEventListener("click", check, { capture: true });
 }
+
+/** Enter on a button or a link moves the focus to `box`, where a second one would send a draft. */
+export function ignoreSecondEnters(box) {
+  let firstAt = -Infinity;
+  box.addEventListener("input", () => (firstAt = -Infinity));
+  const check = (press) => {
+    if (press.key !== "Enter" || press.shiftKey) return;
+    if (press.target !== box) {
+      firstAt = press.timeStamp;
+    } else if (press.repeat || press.timeStamp - firstAt < DOUBLE_CLICK_MS) {
+      press.preventDefault();
+      press.stopPropagation();
+    }
+  };
+  document.addEventListener("keydown", check, { capture: true });
+}

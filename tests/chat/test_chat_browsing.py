@@ -5,6 +5,7 @@ from playwright.async_api import expect
 from support.chat_page import (
     button,
     composer,
+    double_enter,
     links,
     open_new_conversation,
     rows,
@@ -116,10 +117,18 @@ async def test_a_draft_stays_in_its_conversation(page, guest):
     await expect(composer(page)).to_have_value("For Monday")
     await open_new_conversation(page)
     await expect(composer(page)).to_have_value("For a new one")
-    await composer(page).press("Enter")
+    await button(page, "Send").click()
     await expect(rows(page, ".user")).to_have_text(["For a new one"])
     await open_new_conversation(page)
     await expect(composer(page)).to_have_value("")
+
+
+async def test_a_double_enter_on_a_conversation_keeps_its_draft(page, guest):
+    await page.goto(guest.url_of(await guest.visit("Monday")))
+    await composer(page).fill("A latte")
+    await open_new_conversation(page)
+    await double_enter(page, page.get_by_role("link", name="Monday"))
+    assert await composer(page).input_value() == "A latte"
 
 
 async def test_text_stays_text_and_fits_a_phone(page, guest):

@@ -7,6 +7,7 @@ from support.chat_page import (
     button,
     composer,
     double_click,
+    double_enter,
     new_tab,
     rows,
     send,
@@ -72,6 +73,14 @@ async def test_messages_wait_their_turn(page, guest, hold):
     assert await guest.statuses() == ["succeeded"] * 3
 
 
+@pytest.mark.parametrize("allergy", ["I'm allergic to almonds", "I have a tree nut allergy"])
+async def test_a_nut_allergy_by_another_name_counts(page, guest, allergy):
+    await page.goto(guest.url)
+    await send(page, allergy)
+    await send(page, "An almond croissant, please")
+    await until_idle(page, "Sorry, the almond croissant contains nuts.")
+
+
 async def test_a_correction_stops_one_reply_and_keeps_the_queue(page, guest, hold):
     await start_a_long_reply(page, guest, hold)
     for text in "I am allergic to nuts", "An espresso, please", "An almond croissant, please":
@@ -126,6 +135,14 @@ async def test_a_confirmation_waits_in_every_tab(page, guest, answer, reply, ord
         await until_idle(tab, "Cancel your oat latte?", answer, reply)
         await expect(tab.locator("#messages").get_by_role("button")).to_have_count(0)
     assert (await guest.only_session()).state["current_order"] == order
+
+
+async def test_a_double_enter_on_an_answer_keeps_the_draft(page, guest):
+    await ask_to_cancel(page, guest)
+    await composer(page).fill("An espresso")
+    await double_enter(page, button(page, "No"))
+    assert await composer(page).input_value() == "An espresso"
+    await until_idle(page, "No", "Nothing is cancelled. Your order: oat latte.")
 
 
 async def test_only_the_first_of_two_answers_counts(page, guest, service):

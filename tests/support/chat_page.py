@@ -140,6 +140,18 @@ async def double_click(page, target, gap):
             await devtools.send("Input.dispatchMouseEvent", click | {"type": kind})
 
 
+async def double_enter(page, target):
+    """Two presses in 0.2 s by their own times, the second once the composer has the focus."""
+    await target.focus()
+    devtools = await page.context.new_cdp_session(page)
+    began = await page.evaluate("Date.now() / 1000")
+    for delay in 0, 0.2:
+        key = {"key": "Enter", "windowsVirtualKeyCode": 13, "timestamp": began + delay}
+        await devtools.send("Input.dispatchKeyEvent", key | {"type": "keyDown", "text": "\r"})
+        await devtools.send("Input.dispatchKeyEvent", key | {"type": "keyUp"})
+        await expect(composer(page)).to_be_focused()
+
+
 async def until_idle(page, *last_rows):
     is_idle = "main:has(#stop[hidden]):not(:has(.pending, [aria-busy]))"
     await _until_ends_with(page.locator(f"{is_idle} #messages li p"), last_rows)
