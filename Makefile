@@ -46,7 +46,7 @@ crashes: .venv/.installed
 
 # The peer's other back ends would bring in cloud SDKs that its Redis service does not use.
 .venv/.bench-installed: .venv/.installed
-	$(INSTALL) matplotlib motor orjson psutil
+	$(INSTALL) motor orjson psutil
 	$(INSTALL) --no-deps adk-extra-services==0.1.7
 	@touch $@
 

@@ -1,11 +1,10 @@
-"""Measures this package beside its peers, and prints the tables of the docs."""
+"""Measures this package beside its peers, and prints the figures of docs/performance.md."""
 
 import argparse
 import asyncio
 import logging
 import resource
 import warnings
-from pathlib import Path
 
 import archive
 import artifacts
@@ -38,7 +37,6 @@ PARTS = (
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=50, help="scales the number of samples")
-    parser.add_argument("--chart", type=Path, help="where to write the chart")
     parser.add_argument("--only", choices=PARTS, help="one part of the benchmark")
     arguments = parser.parse_args()
     if arguments.rounds < 5:
@@ -58,7 +56,7 @@ if __name__ == "__main__":
         import sessions  # only this part needs the peers
 
         with Server() as server, postgres.postgres() as postgres_url:
-            asyncio.run(sessions.measure(server, postgres_url, arguments.rounds, arguments.chart))
+            asyncio.run(sessions.measure(server, postgres_url, arguments.rounds))
     if "archive" in parts:
         with Server() as server, postgres.postgres() as postgres_url:
             asyncio.run(archive.measure(server, postgres_url, arguments.rounds))

@@ -1,10 +1,7 @@
 """The session service beside its peers."""
 
-from pathlib import Path
-
 import calls
 import turns
-from chart import draw
 from costs import broadcast_cost, partitioned_costs, turn_cost
 from peers import ADK_REDIS, EXTRA, IN_MEMORY, OURS, PERSISTENT_PEERS, SHARED, all_peers
 from support.servers import Server
@@ -47,7 +44,7 @@ def turn_targets(store: BySize, cold: BySize) -> list[tuple[str, ...]]:
     return [*rows, target("Turn with share_events in round trips, 1,000 events", shared, most=25)]
 
 
-async def measure(server: Server, postgres_url: str, rounds: int, chart: Path | None) -> None:
+async def measure(server: Server, postgres_url: str, rounds: int) -> None:
     url = server.url
     pauses = await calls.collector_pause(url, 20_000)
     peers, bare = all_peers(url, postgres_url), await calls.bare_round_trip(url)
@@ -127,5 +124,3 @@ async def measure(server: Server, postgres_url: str, rounds: int, chart: Path | 
             target("Delivery over a bare PUBLISH", over(delivery, "ours", base="bare"), most=3),
         ],
     )
-    if chart:
-        draw(store, chart)
