@@ -1,7 +1,6 @@
 """What the chat page says and does when a message, Redis or a replica fails."""
 
 import contextlib
-import signal
 
 import pytest
 from playwright.async_api import expect
@@ -14,7 +13,7 @@ from support.chat_page import (
     until_idle,
     until_writing,
 )
-from support.servers import HOST, free_port
+from support.servers import HOST, free_port, frozen
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
@@ -33,15 +32,6 @@ async def fail_to_send(page, text, route="**/runs"):
     await send(page, text)
     await expect(rows(page, ".unsent").last).to_have_text(text)
     await page.unroute(route)
-
-
-@contextlib.contextmanager
-def frozen(process):
-    process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        process.send_signal(signal.SIGCONT)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from support.archives import Database, archive_sessions, read_back
 from support.helpers import APP, REPOSITORY, USER, eventually
 from support.needs import need
 from support.servers import HOST, free_port, wait_until
-from support.serving import AGENTS, GATED, SESSIONS, began, gated_request
+from support.serving import AGENTS, GATED, SESSIONS, began, message
 
 from redis_sessions import RedisSessionService
 
@@ -55,7 +55,7 @@ async def test_the_drill_brings_everything_back(server, postgres_server, port, t
         await belongings.fill(live)
         await live.update_state(**USER, delta={"user:secret:pin": "1234", "app:open": True})
         await live.create_session(**GATED)
-        body = {"newMessage": gated_request(tmp_path / "closed gate")["newMessage"]}
+        body = message(tmp_path / "closed gate")
         run = (await client.post(f"{SESSIONS}/s1/runs", json=body)).raise_for_status().json()
         await began(live)
         await follow("back up")

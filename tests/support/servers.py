@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -65,6 +66,15 @@ def wait_until(condition, seconds=30):
         if time.monotonic() > deadline:
             raise TimeoutError(f"{condition} did not hold within {seconds} s")
         time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
 
 
 class Server:

@@ -3,11 +3,10 @@
 import contextlib
 import functools
 import os
-import signal
 import time
 from typing import NamedTuple
 
-from support.servers import Cluster, Sentinels, Server, wait_until
+from support.servers import Cluster, Sentinels, Server, frozen, wait_until
 
 from chaos.runs.fleet import LEASE
 
@@ -54,7 +53,7 @@ class Faults:
     def hang_replica(self):
         """It wakes up in the middle of runs that others have taken over."""
         victim = self._chance.choice(self._fleet.running())
-        with _hung(victim):
+        with frozen(victim):
             self._outlast_lease()
         return victim
 
@@ -70,7 +69,7 @@ class Faults:
             self._deployment.kill_and_replace(self._primary())
 
     def hang_primary(self):
-        with self._without_failover() as primary, _hung(primary.process):
+        with self._without_failover() as primary, frozen(primary.process):
             self._outlast_lease()
 
     def pause_writes(self):
@@ -145,15 +144,6 @@ class Faults:
     def _standby(self, primary):
         nodes = getattr(self._deployment, "nodes", [])
         return next((n for n in nodes if n.admin.info().get("master_port") == primary.port), None)
-
-
-@contextlib.contextmanager
-def _hung(process):
-    process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        process.send_signal(signal.SIGCONT)
 
 
 @contextlib.contextmanager
